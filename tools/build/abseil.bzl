@@ -1,0 +1,43 @@
+"""The parts of Abseil that this project uses. `tools/lint/run` checks the includes against them."""
+
+# Package -> target -> the headers that the target provides.
+ABSEIL = {
+    "absl/base": {"no_destructor": ["no_destructor.h"]},
+    "absl/cleanup": {"cleanup": ["cleanup.h"]},
+    "absl/container": {"flat_hash_map": ["flat_hash_map.h"]},
+    "absl/flags": {
+        "commandlineflag": ["commandlineflag.h"],
+        "config": ["usage_config.h"],
+        "flag": ["declare.h", "flag.h"],
+        "parse": ["parse.h"],
+        "reflection": ["reflection.h"],
+        "usage": ["usage.h"],
+    },
+    "absl/functional": {"function_ref": ["function_ref.h"]},
+    "absl/status": {"status": ["status.h"], "statusor": ["statusor.h"]},
+    "absl/strings": {
+        "str_format": ["str_format.h"],
+        "strings": [
+            "ascii.h",
+            "escaping.h",
+            "match.h",
+            "numbers.h",
+            "str_cat.h",
+            "str_join.h",
+            "str_replace.h",
+            "str_split.h",
+            "strip.h",
+            "substitute.h",
+        ],
+    },
+    "absl/time": {"time": ["clock.h", "time.h"]},
+}
+
+def abseil_labels(flags):
+    """Returns the labels of the flags library, or of everything else."""
+    return [
+        "@abseil-cpp//%s:%s" % (package, target)
+        for package, targets in ABSEIL.items()
+        if (package == "absl/flags") == flags
+        for target in targets
+    ]
