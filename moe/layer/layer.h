@@ -1,0 +1,127 @@
+// A Mixture-of-Experts layer, composed from the plugins that its config names:
+//
+//   y = shared(x) + the sum, over the chosen experts e, of weight_e *
+//   expert_e(x)
+//
+// There is no residual. Const methods are safe to call from many threads at
+// once, each with its own Context, Cache and Gradients. They give the same bits
+// on every run and for any number of threads, and once the context and the
+// cache have seen a batch of that size, Forward allocates nothing.
+
+#ifndef MOE_LAYER_LAYER_H_
+#define MOE_LAYER_LAYER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "moe/base/context.h"
+#include "moe/base/tensor.h"
+#include "moe/config/config.h"
+#include "moe/layer/branch.h"
+#include "moe/layer/cache.h"
+#include "moe/parameters/gradients.h"
+#include "moe/parameters/parameter_set.h"
+#include "moe/plugin/backend.h"
+#include "moe/routing/batch.h"
+#include "moe/routing/routing.h"
+
+namespace moe {
+
+// The size of a layer, which its config alone decides.
+struct LayerSummary {
+  std::vector<ParameterSpec> parameters;  // Buffers too.
+  int64_t total_parameters = 0;           // Trainable values,
+  int64_t active_parameters = 0;          // and those that one token uses.
+  int64_t bytes = 0;
+};
+
+class MoELayer {
+ public:
+  // Must write the parameter, or return an error.
+  using Initializer = absl::FunctionRef<absl::Status(Context&, Parameter&)>;
+
+  // With seeded initial weights.
+  static absl::StatusOr<MoELayer> Create(const LayerConfig& config);
+  static absl::StatusOr<MoELayer> FromJson(std::string_view config);
+  // `initialize` is called for each parameter and buffer in turn.
+  static absl::StatusOr<MoELayer> Create(const LayerConfig& config,
+                                         Initializer initialize);
+
+  // Checks the whole config, plugin options too, and allocates no weights.
+  static absl::StatusOr<LayerSummary> Describe(const LayerConfig& config);
+
+  // With the threads that the config asks for.
+  Context NewContext() const { return Context(config_.backend.threads); }
+
+  // Writes `y`, [T, H], f32 or bf16. It must not overlap the input.
+  absl::Status Forward(Context& context, const Batch& batch, Tensor y,
+                       Cache* cache = nullptr) const;
+
+  // Routing alone; the result is `cache.routing()`.
+  absl::Status Route(Context& context, const Batch& batch, Cache& cache) const;
+
+  // The routed experts alone, on the caller's routing.
+  absl::Status RunExperts(Context& context, ConstTensor x,
+                          const Routing& routing, Tensor y,
+                          Cache* cache = nullptr) const;
+
+  // The backward pass of the Forward that filled `cache`; it is refused if the
+  // weights have changed since. Writes `grad_x` if it is present, and adds to
+  // `gradients`. `grad_logits`, if present, is a further f32 gradient of
+  // `cache.logits()`, from an auxiliary loss.
+  absl::Status Backward(Context& context, const Cache& cache,
+                        ConstTensor grad_y, Tensor grad_x, Gradients& gradients,
+                        ConstTensor grad_logits = {}) const;
+
+  // The same for RunExperts. Also writes the gradient of the routing's weights,
+  // unless `grad_weights` is empty.
+  absl::Status BackwardExperts(Context& context, const Cache& cache,
+                               ConstTensor grad_y, Tensor grad_x,
+                               std::span<float> grad_weights,
+                               Gradients& gradients) const;
+
+  // Lets the router update its buffers, once a step, from how many of the
+  // step's `tokens` each expert got. For a selection bias that is
+  // b += rate * sign(mean load - load), compared in integers.
+  absl::Status UpdateRouter(std::span<const int64_t> load, int64_t tokens);
+
+  const LayerConfig& config() const { return config_; }
+  const Router& router() const { return routed_.gate()->router(); }
+  LayerSummary Summary() const;
+  int64_t routed_experts() const { return config_.routing_choices(); }
+  int64_t shared_experts() const { return config_.shared_experts.count; }
+  int64_t top_k() const { return config_.router.top_k; }
+
+  // Writing a parameter must not overlap any other call.
+  ParameterSet& parameters() { return parameters_; }
+  const ParameterSet& parameters() const { return parameters_; }
+
+ private:
+  MoELayer() = default;
+
+  // A layer whose parameters have no values yet.
+  static absl::StatusOr<MoELayer> Compose(const LayerConfig& config);
+
+  void Begin(Cache& cache) const;
+  absl::StatusOr<Batch> Admit(Context& context, const Batch& batch,
+                              Cache* cache) const;
+  absl::Status CheckBackward(const Cache& cache, Cache::Pass pass,
+                             ConstTensor grad_y, Tensor grad_x) const;
+
+  LayerConfig config_;
+  uint64_t id_ = 0;
+  std::unique_ptr<Backend> backend_;
+  ParameterSet parameters_;
+  Branch routed_;
+  std::optional<Branch> shared_;
+};
+
+}  // namespace moe
+
+#endif  // MOE_LAYER_LAYER_H_

@@ -1,0 +1,61 @@
+// The f32 gradients of chosen parameters, each in its parameter's row-major
+// shape. Backward adds to them. A parameter that is not tracked is frozen: it
+// costs no memory and no time. For one thread at a time.
+
+#ifndef MOE_PARAMETERS_GRADIENTS_H_
+#define MOE_PARAMETERS_GRADIENTS_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "moe/base/buffer.h"
+#include "moe/parameters/parameter.h"
+#include "moe/parameters/parameter_set.h"
+
+namespace moe {
+
+class Gradients {
+ public:
+  // Where a backward operation puts a gradient.
+  struct Sink {
+    float* values;
+    // The memory holds nothing yet, and every element must be written.
+    bool overwrite;
+  };
+
+  // Tracks nothing: backward then computes only the input's gradient.
+  Gradients() = default;
+  // Tracks every trainable parameter.
+  explicit Gradients(const ParameterSet& parameters);
+
+  // Starts at zero. The gradient lives in `memory` if that is given: it then
+  // has spec().size() elements and outlives its use here.
+  void Track(const Parameter& parameter, float* memory = nullptr);
+
+  // Null is never tracked.
+  bool Tracks(const Parameter* parameter) const;
+
+  // Takes no time: the next backward overwrites instead of adding.
+  void Zero();
+
+  // The gradient so far, or an empty span for a frozen parameter.
+  std::span<float> Of(const Parameter& parameter);
+
+  // For backends, which save a pass by overwriting. `parameter` is tracked.
+  Sink Open(const Parameter& parameter);
+
+ private:
+  struct Entry {
+    const Parameter* parameter;
+    float* values;
+    Buffer owned;
+    bool zero = true;
+  };
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace moe
+
+#endif  // MOE_PARAMETERS_GRADIENTS_H_

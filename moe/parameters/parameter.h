@@ -1,0 +1,99 @@
+// A named array of a layer, in storage that its backend chooses. Whatever the
+// storage, it is read and written as rows in its Format.
+//
+// Reading is safe from many threads. Writing is not safe beside any other use.
+
+#ifndef MOE_PARAMETERS_PARAMETER_H_
+#define MOE_PARAMETERS_PARAMETER_H_
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "moe/base/context.h"
+#include "moe/base/random.h"
+#include "moe/formats/format.h"
+
+namespace moe {
+
+struct ParameterSpec {
+  int64_t cols() const { return shape.back(); }
+  int64_t rows() const {
+    return shape.size() < 2 ? 1 : shape[shape.size() - 2];
+  }
+  int64_t groups() const { return shape.size() < 3 ? 1 : shape.front(); }
+  int64_t size() const { return groups() * rows() * cols(); }
+  int64_t row_words() const { return format.RowWords(cols()); }
+  int64_t bytes() const { return groups() * rows() * row_words() * 4; }
+
+  std::string name;
+  // [cols], [rows, cols] or [groups, rows, cols]. A matrix has a row for each
+  // output, as in PyTorch.
+  std::vector<int64_t> shape;
+  Format format;
+  // The first half of the rows are gates for the second half.
+  bool gated = false;
+  // The first dimension counts routed experts, of which a token uses K.
+  bool per_expert = false;
+  // False for a buffer: saved, but with no gradient, decay or optimizer step.
+  bool trainable = true;
+  // Seeded initial values have this mean and standard deviation.
+  float initial_mean = 0;
+  float initial_deviation = 0;
+};
+
+struct RowRange {
+  int64_t group;
+  int64_t first;
+  int64_t count;
+};
+
+class Parameter {
+ public:
+  // Stores the rows of `range`, row_words() each, at `words`.
+  using EncodedRows = absl::FunctionRef<absl::Status(
+      RowRange range, uint32_t* words, int worker)>;
+  // Stores the rows of `range`, cols() each, at `values`.
+  using FloatRows = absl::FunctionRef<absl::Status(RowRange range,
+                                                   float* values, int worker)>;
+
+  // No range that a source is asked for has more rows than this.
+  static constexpr int64_t kMostRowsAtOnce = 64;
+
+  explicit Parameter(ParameterSpec spec) : spec_(std::move(spec)) {}
+  virtual ~Parameter() = default;
+
+  const ParameterSpec& spec() const { return spec_; }
+
+  // Counts writes.
+  int64_t version() const { return version_; }
+
+  // Replaces every value. `source` is called from several threads, exactly
+  // once for each row. Memory is allocated by the first write.
+  absl::Status WriteEncoded(Context& context, EncodedRows source);
+  // The same, rounding to the format.
+  absl::Status WriteFloats(Context& context, FloatRows source);
+  // From all the values, in row-major order.
+  absl::Status Assign(Context& context, std::span<const float> values);
+  // The initial values for `key`, whatever the backend and the threads.
+  absl::Status Initialize(Context& context, RandomKey key);
+
+  virtual void ReadEncoded(RowRange range, uint32_t* words) const = 0;
+  void ReadFloats(RowRange range, float* values) const;
+  // All the values, in row-major order.
+  std::vector<float> ToFloats() const;
+
+ private:
+  virtual absl::Status Store(Context& context, EncodedRows source) = 0;
+
+  ParameterSpec spec_;
+  int64_t version_ = 0;
+};
+
+}  // namespace moe
+
+#endif  // MOE_PARAMETERS_PARAMETER_H_

@@ -1,0 +1,61 @@
+#include "moe/parameters/parameter_set.h"
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "moe/base/names.h"
+#include "moe/base/status.h"
+
+namespace moe {
+
+Parameter* ParameterSet::Add(std::unique_ptr<Parameter> parameter) {
+  return parameters_.emplace_back(std::move(parameter)).get();
+}
+
+HostParameter* ParameterSet::AddHost(ParameterSpec spec) {
+  return static_cast<HostParameter*>(
+      Add(std::make_unique<HostParameter>(std::move(spec))));
+}
+
+absl::StatusOr<int64_t> ParameterSet::IndexOf(std::string_view name) const {
+  for (int64_t i = 0; i < size(); ++i) {
+    if (parameters_[i]->spec().name == name) return i;
+  }
+  std::vector<std::string> names;
+  names.reserve(parameters_.size());
+  for (const auto& parameter : parameters_)
+    names.push_back(parameter->spec().name);
+  return absl::NotFoundError(UnknownName("parameter", name, names));
+}
+
+absl::StatusOr<Parameter*> ParameterSet::Find(std::string_view name) {
+  MOE_ASSIGN_OR_RETURN(const int64_t index, IndexOf(name));
+  return &(*this)[index];
+}
+
+absl::StatusOr<const Parameter*> ParameterSet::Find(
+    std::string_view name) const {
+  MOE_ASSIGN_OR_RETURN(const int64_t index, IndexOf(name));
+  return &(*this)[index];
+}
+
+std::vector<ParameterSpec> ParameterSet::Specs() const {
+  std::vector<ParameterSpec> specs;
+  specs.reserve(parameters_.size());
+  for (const auto& parameter : parameters_) specs.push_back(parameter->spec());
+  return specs;
+}
+
+int64_t ParameterSet::Version() const {
+  int64_t version = 0;
+  for (const auto& parameter : parameters_) {
+    if (parameter->spec().trainable) version += parameter->version();
+  }
+  return version;
+}
+
+}  // namespace moe

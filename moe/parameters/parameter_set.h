@@ -1,0 +1,45 @@
+// The parameters and buffers of a layer, in a fixed order, by name.
+
+#ifndef MOE_PARAMETERS_PARAMETER_SET_H_
+#define MOE_PARAMETERS_PARAMETER_SET_H_
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "moe/parameters/host_parameter.h"
+#include "moe/parameters/parameter.h"
+
+namespace moe {
+
+class ParameterSet {
+ public:
+  // Addresses stay valid for the life of the set, also when it moves.
+  Parameter* Add(std::unique_ptr<Parameter> parameter);
+  HostParameter* AddHost(ParameterSpec spec);
+
+  int64_t size() const { return std::ssize(parameters_); }
+  Parameter& operator[](int64_t index) { return *parameters_[index]; }
+  const Parameter& operator[](int64_t index) const {
+    return *parameters_[index];
+  }
+
+  // An unknown name lists the valid ones.
+  absl::StatusOr<int64_t> IndexOf(std::string_view name) const;
+  absl::StatusOr<Parameter*> Find(std::string_view name);
+  absl::StatusOr<const Parameter*> Find(std::string_view name) const;
+
+  std::vector<ParameterSpec> Specs() const;
+
+  // Changes whenever a trainable parameter is written.
+  int64_t Version() const;
+
+ private:
+  std::vector<std::unique_ptr<Parameter>> parameters_;
+};
+
+}  // namespace moe
+
+#endif  // MOE_PARAMETERS_PARAMETER_SET_H_

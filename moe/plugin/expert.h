@@ -1,0 +1,79 @@
+// A kind of expert declares its parameters and says which backend operations
+// make up its network. One object stands for all the experts of a layer.
+//
+// The constructor takes a Setup, reads its options and adds its parameters,
+// which get their values afterwards. Forward and Backward are const and may
+// run concurrently.
+
+#ifndef MOE_PLUGIN_EXPERT_H_
+#define MOE_PLUGIN_EXPERT_H_
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "moe/base/context.h"
+#include "moe/base/tensor.h"
+#include "moe/config/options.h"
+#include "moe/parameters/gradients.h"
+#include "moe/parameters/parameter_set.h"
+#include "moe/plugin/backend.h"
+#include "moe/plugin/registry.h"
+#include "moe/plugin/saved_tensors.h"
+#include "moe/routing/plan.h"
+
+namespace moe {
+
+struct LinearShape {
+  int64_t
+      outputs;  // Of a gated matrix, which has twice as many rows: one half.
+  int64_t inputs;
+  bool gated = false;
+  bool bias = false;
+};
+
+class Expert {
+ public:
+  static constexpr std::string_view kKind = "expert";
+
+  struct Setup {
+    // Adds "<prefix>.<name>", a matrix for each expert, and
+    // "<prefix>.<name>_bias".
+    Linear AddLinear(std::string_view name, const LinearShape& shape) const;
+
+    std::string prefix;
+    int64_t count;
+    int64_t d_model;
+    int64_t hidden;
+    Format weights;
+    bool routed;  // Or else every token uses all of it.
+    Options& options;
+    const Backend& backend;  // Outlives the expert.
+    ParameterSet& parameters;
+  };
+
+  virtual ~Expert() = default;
+
+  // y[t] += w * expert_e(x[t]) for each row of `plan`. `y` is f32. If `saved`
+  // is not null, Backward will follow.
+  virtual absl::Status Forward(Context& context, const Plan& plan,
+                               ConstTensor x, Tensor y,
+                               SavedTensors* saved) const = 0;
+
+  // Adds to `grad_x` (f32) if it is present, and to the tracked gradients.
+  // Writes the gradient of each row's weight, unless `grad_weights` is empty.
+  virtual absl::Status Backward(Context& context, const Plan& plan,
+                                ConstTensor x, const SavedTensors& saved,
+                                ConstTensor grad_y, Tensor grad_x,
+                                std::span<float> grad_weights,
+                                Gradients& gradients) const = 0;
+};
+
+}  // namespace moe
+
+#define MOE_REGISTER_EXPERT(Plugin, name, summary) \
+  MOE_REGISTER(::moe::Expert, Plugin, name, summary)
+
+#endif  // MOE_PLUGIN_EXPERT_H_

@@ -1,0 +1,41 @@
+// The input of a layer. All views are borrowed for the length of the call.
+
+#ifndef MOE_ROUTING_BATCH_H_
+#define MOE_ROUTING_BATCH_H_
+
+#include <cstdint>
+#include <span>
+
+#include "moe/base/tensor.h"
+#include "moe/routing/routing.h"
+
+namespace moe {
+
+enum class Mode : uint8_t { kInference, kTraining };
+
+struct Batch {
+  ConstTensor x;  // [T, H], f32 or bf16.
+
+  // The rest is optional.
+
+  // [T]: 0 marks padding, which is never read, routed or counted. Its output
+  // and its gradient are zero.
+  std::span<const uint8_t> mask;
+  // [T], for routers that go by the token's id.
+  std::span<const int32_t> token_ids;
+  // Where each sequence starts, then T. Empty means one sequence.
+  std::span<const int64_t> sequence_offsets;
+
+  // Some routers add noise or look at the whole batch only in training.
+  Mode mode = Mode::kInference;
+  // Picks a router's noise. The same counter gives the same routing.
+  uint64_t random_counter = 0;
+  // Experts a token for this call. 0 means the config's.
+  int64_t top_k = 0;
+  // Takes these experts instead of choosing. Their weights are computed afresh.
+  const Routing* replay = nullptr;
+};
+
+}  // namespace moe
+
+#endif  // MOE_ROUTING_BATCH_H_
