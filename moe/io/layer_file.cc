@@ -1,0 +1,179 @@
+#include "moe/io/layer_file.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "moe/base/buffer.h"
+#include "moe/base/status.h"
+#include "moe/config/json.h"
+#include "moe/io/plain_rows.h"
+
+namespace moe {
+namespace {
+
+constexpr char kVersionKey[] = "moekit.format_version";
+constexpr std::string_view kLayers = "layers.";
+constexpr std::string_view kConfig = "config";
+
+std::string PrefixOf(int64_t index) {
+  return absl::StrCat(kLayers, index, ".");
+}
+
+Shape ShapeInFile(const ParameterSpec& spec) {
+  Shape shape = spec.shape;
+  if (spec.format.quantized()) shape.back() = spec.row_words();
+  return shape;
+}
+
+// Reads a batch of ranges in parallel, then appends them.
+absl::Status WriteRows(const StoredParameter& parameter, Context& context,
+                       OutputFile& file) {
+  constexpr int64_t kRangesPerWorker = 16;
+  constexpr int64_t kRows = Parameter::kMostRowsAtOnce;
+  const ParameterSpec& spec = parameter.spec;
+  const int64_t row_bytes =
+      ShapeInFile(spec).back() * SizeOf(ElementTypeFor(spec.format));
+  const int64_t per_group = CeilDiv(spec.rows(), kRows);
+  const int64_t ranges = spec.groups() * per_group;
+  const int64_t batch = std::min(ranges, kRangesPerWorker * context.workers());
+  const auto rows_before = [&](int64_t range) {
+    return range / per_group * spec.rows() + range % per_group * kRows;
+  };
+  const StoredParameter::Reader read = parameter.open();
+  const Buffer staging(batch * std::min(kRows, spec.rows()) * row_bytes);
+  std::vector<Arena> scratch(context.workers());
+  for (int64_t begin = 0; begin < ranges; begin += batch) {
+    const int64_t end = std::min(ranges, begin + batch);
+    MOE_RETURN_IF_ERROR(context.TryTasks(end - begin, [&](int64_t task,
+                                                          int worker) {
+      const int64_t row = rows_before(begin + task);
+      const RowRange range{row / spec.rows(), row % spec.rows(),
+                           rows_before(begin + task + 1) - row};
+      const Arena::Scope scope(scratch[worker]);
+      const auto words =
+          scratch[worker].Allocate<uint32_t>(range.count * spec.row_words());
+      MOE_RETURN_IF_ERROR(read(range, words.data(), scratch[worker]));
+      char* to = staging.As<char>() + (row - rows_before(begin)) * row_bytes;
+      for (int64_t i = 0; i < range.count; ++i) {
+        std::memcpy(to + i * row_bytes, &words[i * spec.row_words()],
+                    row_bytes);
+      }
+      return absl::OkStatus();
+    }));
+    MOE_RETURN_IF_ERROR(
+        file.Write(staging.As<char>(),
+                   (rows_before(end) - rows_before(begin)) * row_bytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
+                                       const std::string& prefix,
+                                       const ParameterSpec& spec) {
+  MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
+                       reader.Get(prefix + spec.name));
+  MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementTypeFor(spec.format)));
+  MOE_RETURN_IF_ERROR(tensor.ExpectShape(ShapeInFile(spec)));
+  const auto read = [tensor, rows = spec.rows()](RowRange range,
+                                                 uint32_t* words, Arena&) {
+    return ReadPlainRows(tensor, tensor.shape.back(),
+                         range.group * rows + range.first, range.count, words);
+  };
+  return StoredParameter{spec, [read] { return read; }};
+}
+
+}  // namespace
+
+void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
+              const StoredLayer& layer) {
+  const std::string prefix = PrefixOf(index);
+  Json::Value config = layer.config.ToJson();
+  config.removeMember("backend");
+  writer.SetMetadata(kVersionKey, absl::StrCat(kLayerFileVersion));
+  writer.SetMetadata(absl::StrCat(prefix, kConfig), ToJsonText(config));
+  for (const StoredParameter& parameter : layer.parameters) {
+    const ParameterSpec& spec = parameter.spec;
+    writer.Add(prefix + spec.name, ElementTypeFor(spec.format),
+               ShapeInFile(spec), [parameter, &context](OutputFile& file) {
+                 return WriteRows(parameter, context, file);
+               });
+  }
+}
+
+absl::Status SaveLayer(const MoELayer& layer,
+                       const std::filesystem::path& path) {
+  Context context = layer.NewContext();
+  SafetensorsWriter writer;
+  AddLayer(writer, context, 0, StoredLayer::Of(layer));
+  return writer.Write(path);
+}
+
+bool LayerFile::Recognizes(const SafetensorsReader& reader) {
+  return reader.metadata().contains(kVersionKey);
+}
+
+absl::StatusOr<LayerFile> LayerFile::Open(const std::filesystem::path& path) {
+  MOE_ASSIGN_OR_RETURN(SafetensorsReader reader, SafetensorsReader::Open(path));
+  if (!Recognizes(reader)) {
+    return Invalid(path.string(), ": not a moekit file: its metadata has no ",
+                   kVersionKey);
+  }
+  LayerFile file(std::move(reader));
+  const std::string& version = file.reader_.metadata().at(kVersionKey);
+  if (!absl::SimpleAtoi(version, &file.version_) || file.version_ < 1 ||
+      file.version_ > kLayerFileVersion) {
+    return Invalid(path.string(), ": has format version ", version,
+                   ", but this moekit reads versions up to ", kLayerFileVersion,
+                   "; open it with a newer moekit");
+  }
+  for (const auto& [key, value] : file.reader_.metadata()) {
+    std::string_view rest = key;
+    int64_t index = 0;
+    if (absl::ConsumePrefix(&rest, kLayers) &&
+        absl::SimpleAtoi(rest.substr(0, rest.find('.')), &index) &&
+        index >= 0 && key == absl::StrCat(PrefixOf(index), kConfig)) {
+      file.layers_.push_back(index);
+    }
+  }
+  if (file.layers_.empty()) return Invalid(path.string(), ": holds no layer");
+  std::ranges::sort(file.layers_);
+  return file;
+}
+
+std::string LayerFile::Description() const {
+  return absl::StrCat("moekit file, format version ", version_);
+}
+
+absl::StatusOr<StoredLayer> LayerFile::Describe(int64_t index) const {
+  const std::string prefix = PrefixOf(index);
+  const std::string key = absl::StrCat(prefix, kConfig);
+  const absl::StatusOr<LayerConfig> config =
+      LayerConfig::FromText(reader_.metadata().at(key));
+  const absl::StatusOr<LayerSummary> summary =
+      config.ok() ? MoELayer::Describe(*config) : config.status();
+  MOE_RETURN_IF_ERROR(
+      Within(absl::StrCat(reader_.path(), ": ", key), summary.status()));
+  StoredLayer layer{.config = *config};
+  for (const ParameterSpec& spec : summary->parameters) {
+    MOE_ASSIGN_OR_RETURN(layer.parameters.emplace_back(),
+                         Locate(reader_, prefix, spec));
+  }
+  for (const auto& [name, tensor] : reader_.tensors()) {
+    if (absl::StartsWith(name, prefix) &&
+        layer.Find(name.substr(prefix.size())) == nullptr) {
+      return tensor.Error("is not a parameter of that layer's config");
+    }
+  }
+  return layer;
+}
+
+}  // namespace moe

@@ -1,0 +1,137 @@
+#include "moe/io/stored_layer.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "moe/base/status.h"
+#include "moe/io/safetensors_reader.h"
+
+namespace moe {
+namespace {
+
+bool BelongsToRouter(const ParameterSpec& spec) {
+  return absl::StartsWith(spec.name, "router.");
+}
+
+}  // namespace
+
+absl::Status ReadValues(const ParameterSpec& spec,
+                        const StoredParameter::Reader& read, RowRange range,
+                        std::span<float> values, Arena& scratch) {
+  const Arena::Scope scope(scratch);
+  const int64_t cols = spec.cols();
+  const int64_t row_words = spec.row_words();
+  const auto words = scratch.Allocate<uint32_t>(range.count * row_words);
+  MOE_RETURN_IF_ERROR(read(range, words.data(), scratch));
+  for (int64_t row = 0; row < range.count; ++row) {
+    spec.format.Decode(&words[row * row_words],
+                       values.subspan(row * cols, cols));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StoredParameter::CopyTo(Context& context,
+                                     Parameter& parameter) const {
+  const Reader read = open();
+  std::vector<Arena> scratch(context.workers());
+  if (parameter.spec().format == spec.format) {
+    return parameter.WriteEncoded(
+        context, [&](RowRange range, uint32_t* words, int worker) {
+          const Arena::Scope scope(scratch[worker]);
+          return read(range, words, scratch[worker]);
+        });
+  }
+  return parameter.WriteFloats(
+      context, [&](RowRange range, float* values, int worker) {
+        return ReadValues(spec, read, range,
+                          std::span(values, range.count * spec.cols()),
+                          scratch[worker]);
+      });
+}
+
+StoredLayer StoredLayer::Of(const MoELayer& layer) {
+  StoredLayer stored{.config = layer.config()};
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    const Parameter* parameter = &layer.parameters()[i];
+    const auto read = [parameter](RowRange range, uint32_t* words, Arena&) {
+      parameter->ReadEncoded(range, words);
+      return absl::OkStatus();
+    };
+    stored.parameters.push_back({parameter->spec(), [read] { return read; }});
+  }
+  return stored;
+}
+
+const StoredParameter* StoredLayer::Find(std::string_view name) const {
+  for (const StoredParameter& parameter : parameters) {
+    if (parameter.spec.name == name) return &parameter;
+  }
+  return nullptr;
+}
+
+absl::Status StoredLayer::CheckFits(const LayerConfig& changed) const {
+  MOE_ASSIGN_OR_RETURN(const LayerSummary wanted, MoELayer::Describe(changed));
+  for (const ParameterSpec& spec : wanted.parameters) {
+    const StoredParameter* stored = Find(spec.name);
+    if (stored == nullptr && !BelongsToRouter(spec)) {
+      return Invalid("the config needs ", spec.name, ", which the model lacks");
+    }
+    if (stored != nullptr && stored->spec.shape != spec.shape) {
+      return Invalid("the config needs ", spec.name, " of shape ",
+                     ShapeText(spec.shape), ", but the model's is ",
+                     ShapeText(stored->spec.shape));
+    }
+  }
+  for (const StoredParameter& stored : parameters) {
+    if (!BelongsToRouter(stored.spec) &&
+        std::ranges::count(wanted.parameters, stored.spec.name,
+                           &ParameterSpec::name) == 0) {
+      return Invalid("the model has ", stored.spec.name,
+                     ", which the config does not use");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<MoELayer> StoredLayer::Load(const LayerConfig& changed) const {
+  MOE_RETURN_IF_ERROR(CheckFits(changed));
+  return MoELayer::Create(changed, [&](Context& context, Parameter& parameter) {
+    const StoredParameter* stored = Find(parameter.spec().name);
+    return stored != nullptr
+               ? stored->CopyTo(context, parameter)
+               : parameter.Initialize(context, RandomKey(changed.seed));
+  });
+}
+
+absl::StatusOr<StoredLayer> StoredModel::Layer(int64_t index) const {
+  const std::vector<int64_t> layers = Layers();
+  if (!std::ranges::binary_search(layers, index)) {
+    return absl::NotFoundError(absl::StrCat(
+        "layer ", index, " is not an MoE layer; the MoE layers are ",
+        RangesText(layers)));
+  }
+  return CatchOutOfMemory([&] { return Describe(index); });
+}
+
+std::string RangesText(std::span<const int64_t> numbers) {
+  std::string text;
+  for (size_t first = 0; first < numbers.size();) {
+    size_t last = first;
+    while (last + 1 < numbers.size() &&
+           numbers[last + 1] == numbers[last] + 1) {
+      ++last;
+    }
+    absl::StrAppend(&text, first == 0 ? "" : ", ", numbers[first]);
+    if (last > first) absl::StrAppend(&text, "-", numbers[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+}  // namespace moe

@@ -1,0 +1,87 @@
+// A layer whose values lie elsewhere: in a file of ours, in a published
+// checkpoint, or in a live MoELayer. They are read a few rows at a time, so
+// loading, converting and saving never hold a second copy.
+
+#ifndef MOE_IO_STORED_LAYER_H_
+#define MOE_IO_STORED_LAYER_H_
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "moe/base/arena.h"
+#include "moe/base/context.h"
+#include "moe/config/config.h"
+#include "moe/layer/layer.h"
+#include "moe/parameters/parameter.h"
+
+namespace moe {
+
+struct StoredParameter {
+  // Stores rows in the format of `spec`. It is called from many threads, each
+  // with its own `scratch`, and is fastest when groups are read in order.
+  using Reader = std::function<absl::Status(RowRange range, uint32_t* words,
+                                            Arena& scratch)>;
+
+  // Writes `parameter`, which has this shape. If it has this format too, the
+  // words are kept as they are.
+  absl::Status CopyTo(Context& context, Parameter& parameter) const;
+
+  ParameterSpec spec;
+  // A reader may hold buffers, so one is opened for each pass.
+  std::function<Reader()> open;
+};
+
+// Reads rows of `spec` through `read`, as values.
+absl::Status ReadValues(const ParameterSpec& spec,
+                        const StoredParameter::Reader& read, RowRange range,
+                        std::span<float> values, Arena& scratch);
+
+struct StoredLayer {
+  // A view of `layer`, which must outlive it.
+  static StoredLayer Of(const MoELayer& layer);
+
+  // Null if there is none of that name.
+  const StoredParameter* Find(std::string_view name) const;
+
+  absl::StatusOr<MoELayer> Load() const { return Load(config); }
+  // The same weights with another backend, format or router. A new router's own
+  // parameters get their initial values, and the old one's are left out; any
+  // other difference in the parameters is an error.
+  absl::StatusOr<MoELayer> Load(const LayerConfig& changed) const;
+  // Whether Load(changed) would find that the parameters fit.
+  absl::Status CheckFits(const LayerConfig& changed) const;
+
+  LayerConfig config;
+  std::vector<StoredParameter> parameters;
+};
+
+// The MoE layers of a model. moe/pretrained/open_model.h opens any kind.
+class StoredModel {
+ public:
+  virtual ~StoredModel() = default;
+
+  // In a few words, such as the family's name.
+  virtual std::string Description() const = 0;
+
+  // The indices of the MoE layers, rising. There is at least one.
+  virtual std::vector<int64_t> Layers() const = 0;
+
+  // Reads headers alone. The result does not depend on this object's life. An
+  // index that is not among Layers() is an error that lists them.
+  absl::StatusOr<StoredLayer> Layer(int64_t index) const;
+
+ private:
+  virtual absl::StatusOr<StoredLayer> Describe(int64_t index) const = 0;
+};
+
+// Rising numbers in short, such as "0, 3-60".
+std::string RangesText(std::span<const int64_t> numbers);
+
+}  // namespace moe
+
+#endif  // MOE_IO_STORED_LAYER_H_
