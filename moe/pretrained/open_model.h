@@ -1,0 +1,30 @@
+// Opens the MoE layers of a model, reading headers alone:
+//
+//   MOE_ASSIGN_OR_RETURN(const auto model, OpenModel("Qwen3-30B-A3B"));
+//   MOE_ASSIGN_OR_RETURN(const StoredLayer stored, model->Layer(0));
+//   MOE_ASSIGN_OR_RETURN(const MoELayer layer, stored.Load());
+
+#ifndef MOE_PRETRAINED_OPEN_MODEL_H_
+#define MOE_PRETRAINED_OPEN_MODEL_H_
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "moe/io/stored_layer.h"
+
+namespace moe {
+
+// `path` is a file of moekit's own, a Hugging Face folder, a file of such a
+// folder, or a model's folder in the Hugging Face cache.
+absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
+    const std::filesystem::path& path);
+
+// `path`, and the other files that opening it may read.
+std::vector<std::filesystem::path> FilesOfModel(
+    const std::filesystem::path& path);
+
+}  // namespace moe
+
+#endif  // MOE_PRETRAINED_OPEN_MODEL_H_

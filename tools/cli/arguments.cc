@@ -1,0 +1,124 @@
+#include "tools/cli/arguments.h"
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "moe/base/names.h"
+#include "tools/cli/text.h"
+
+namespace moe::cli {
+namespace {
+
+std::string Dashed(std::string_view name) {
+  return absl::StrReplaceAll(name, {{"_", "-"}});
+}
+
+std::string Spelling(const Flag& flag) {
+  return "--" + Dashed(flag.handle().Name());
+}
+
+bool IsSwitch(const Flag& flag) { return flag.handle().IsOfType<bool>(); }
+
+absl::StatusOr<Flag> FindFlag(const Command& command, std::string_view given) {
+  const std::string name =
+      (absl::StartsWith(given, "--") ? "" : "-") + Dashed(given);
+  std::vector<std::string> valid;
+  for (const Flag& flag : command.flags) {
+    if (valid.emplace_back(Spelling(flag)) == name) return flag;
+  }
+  valid.emplace_back("--help");
+  return UsageError(UnknownName("flag", given, valid));
+}
+
+absl::Status Set(const Flag& flag, std::string_view value) {
+  if (value.empty()) {
+    return UsageError(absl::StrCat(Spelling(flag), " needs a value"));
+  }
+  std::string reason;
+  if (absl::FindCommandLineFlag(flag.handle().Name())
+          ->ParseFrom(value, &reason)) {
+    return absl::OkStatus();
+  }
+  return UsageError(
+      absl::StrCat(Spelling(flag), " cannot be \"", value, "\"; it is ",
+                   flag.help.empty() ? flag.handle().Help() : flag.help));
+}
+
+std::string Explain(const Flag& flag) {
+  std::string text =
+      flag.help.empty() ? flag.handle().Help() : std::string(flag.help);
+  const std::string fallback = flag.handle().DefaultValue();
+  if (!fallback.empty() && fallback != "false") {
+    absl::StrAppend(&text, " (default: ", fallback, ")");
+  }
+  return text;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ApplyArguments(
+    const Command& command, std::span<const std::string> arguments) {
+  std::string operand;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string_view argument = arguments[i];
+    if (!absl::StartsWith(argument, "-")) {
+      if (command.operand.empty() || !operand.empty()) {
+        return UsageError(absl::StrCat("unexpected argument \"", argument,
+                                       "\"; see moe ", command.name,
+                                       " --help"));
+      }
+      operand = argument;
+      continue;
+    }
+    const size_t equals = argument.find('=');
+    MOE_ASSIGN_OR_RETURN(const Flag flag,
+                         FindFlag(command, argument.substr(0, equals)));
+    std::string_view value;
+    if (equals != std::string_view::npos) {
+      value = argument.substr(equals + 1);
+    } else if (IsSwitch(flag)) {
+      value = "true";
+    } else if (i + 1 < arguments.size() &&
+               !absl::StartsWith(arguments[i + 1], "--")) {
+      value = arguments[++i];
+    }
+    MOE_RETURN_IF_ERROR(Set(flag, value));
+  }
+  return operand;
+}
+
+std::string Help() {
+  std::string text =
+      "moe runs, trains and times Mixture-of-Experts layers.\n\n"
+      "Usage: moe COMMAND [flags]\n\nCommands:\n";
+  for (const Command& command : Commands()) {
+    text += Definition(command.name, command.summary, 12);
+  }
+  return text + "\n`moe COMMAND --help` lists a command's flags.\n";
+}
+
+std::string Help(const Command& command) {
+  std::string text =
+      absl::StrFormat("moe %s %s.\n\nUsage: moe %s%s%s [flags]\n\n",
+                      command.name, command.summary, command.name,
+                      command.operand.empty() ? "" : " ", command.operand);
+  if (!command.details.empty()) absl::StrAppend(&text, command.details, "\n\n");
+  text += "Flags:\n";
+  constexpr int kColumn = 24;
+  for (const Flag& flag : command.flags) {
+    text += Definition(IsSwitch(flag)
+                           ? Spelling(flag)
+                           : absl::StrCat(Spelling(flag), " ", flag.value),
+                       Explain(flag), kColumn);
+  }
+  return text + Definition("--help", "show this text", kColumn);
+}
+
+}  // namespace moe::cli

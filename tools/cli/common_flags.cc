@@ -1,0 +1,163 @@
+#include "tools/cli/common_flags.h"
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/match.h"
+#include "moe/base/names.h"
+#include "moe/base/status.h"
+#include "moe/pretrained/open_model.h"
+#include "tools/cli/plugin_options.h"
+
+ABSL_FLAG(std::string, config, "", "the layer's config, a JSON file");
+ABSL_FLAG(std::string, model, "",
+          "a Hugging Face folder, or a file that moe wrote");
+ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
+          "the index of the model's layer (default: its first MoE layer)");
+ABSL_FLAG(std::string, router, "", "the router; `moe list` shows them");
+ABSL_FLAG(std::string, backend, "", "the backend: highway or eigen");
+ABSL_FLAG(
+    std::string, weights, "",
+    "the format of the experts' weights, such as f32, bf16, int8 or int4");
+ABSL_FLAG(std::optional<int>, threads, std::nullopt,
+          "the number of threads; 0 for all the CPUs that may be used");
+ABSL_FLAG(std::string, output, "", "the file to write");
+ABSL_FLAG(bool, json, false, "print JSON");
+
+namespace moe::cli {
+namespace {
+
+absl::Status AsUsageError(std::string_view flag, const absl::Status& status) {
+  return status.ok() ? status : UsageError(Within(flag, status).message());
+}
+
+absl::Status SetWeights(LayerConfig& config, const std::string& name) {
+  const std::optional<Format> format = Format::FromName(name);
+  if (!format) return Invalid(UnknownName("format", name, Format::Names()));
+  // Weights that are in this format already keep their size of group.
+  const auto change = [&](Format& weights) {
+    if (weights.type != format->type) weights = *format;
+  };
+  change(config.experts.weights);
+  if (config.shared_experts.weights) change(*config.shared_experts.weights);
+  return absl::OkStatus();
+}
+
+absl::Status SetBackend(LayerConfig& config, const std::string& name) {
+  if (name != config.backend.type) config.backend.options = {};
+  config.backend.type = name;
+  return Registry<Backend>::Global().Find(name).status();
+}
+
+absl::Status ChooseStored(const std::string& path, ChosenLayer& chosen) {
+  MOE_ASSIGN_OR_RETURN(const std::unique_ptr<StoredModel> model,
+                       OpenModel(path));
+  const int64_t index =
+      absl::GetFlag(FLAGS_layer).value_or(model->Layers().front());
+  MOE_ASSIGN_OR_RETURN(chosen.stored, model->Layer(index));
+  chosen.config = chosen.stored->config;
+  chosen.origin =
+      absl::StrCat(path, ", layer ", index, " (", model->Description(), ")");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<Flag> ConfigFlags(std::vector<Flag> own) {
+  own.insert(own.end(), {{FLAGS_config, "FILE"},
+                         {FLAGS_router, "NAME"},
+                         {FLAGS_backend, "NAME"},
+                         {FLAGS_weights, "FORMAT"},
+                         {FLAGS_threads, "N"}});
+  return own;
+}
+
+std::vector<Flag> LayerFlags(std::vector<Flag> own) {
+  own.insert(own.end(), {{FLAGS_model, "PATH"}, {FLAGS_layer, "N"}});
+  return ConfigFlags(std::move(own));
+}
+
+absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
+  if (const std::string name = absl::GetFlag(FLAGS_router); !name.empty()) {
+    MOE_RETURN_IF_ERROR(AsUsageError("--router", SwapRouter(config, name)));
+  }
+  if (const std::string name = absl::GetFlag(FLAGS_backend); !name.empty()) {
+    MOE_RETURN_IF_ERROR(AsUsageError("--backend", SetBackend(config, name)));
+  }
+  if (const std::string name = absl::GetFlag(FLAGS_weights); !name.empty()) {
+    MOE_RETURN_IF_ERROR(AsUsageError("--weights", SetWeights(config, name)));
+  }
+  if (const std::optional<int> threads = absl::GetFlag(FLAGS_threads)) {
+    if (*threads < 0 || *threads > kMostThreads) {
+      return UsageError(absl::StrCat("--threads is ", *threads,
+                                     ", but must be from 0 to ", kMostThreads));
+    }
+    config.backend.threads = *threads;
+  }
+  MOE_RETURN_IF_ERROR(MoELayer::Describe(config).status());
+  return config;
+}
+
+absl::StatusOr<MoELayer> ChosenLayer::Create() const {
+  return stored ? stored->Load(config) : MoELayer::Create(config);
+}
+
+absl::StatusOr<ChosenLayer> ChooseLayer(std::string_view fallback) {
+  const std::string model = absl::GetFlag(FLAGS_model);
+  const std::string file = absl::GetFlag(FLAGS_config);
+  ChosenLayer chosen{.origin = "the built-in config"};
+  if (!model.empty()) {
+    MOE_RETURN_IF_ERROR(ChooseStored(model, chosen));
+  } else if (absl::GetFlag(FLAGS_layer)) {
+    return UsageError("--layer needs --model");
+  } else {
+    MOE_ASSIGN_OR_RETURN(chosen.config, LayerConfig::FromText(fallback));
+  }
+  if (!file.empty()) {
+    MOE_ASSIGN_OR_RETURN(chosen.config, LayerConfig::FromFile(file));
+    chosen.origin =
+        chosen.stored ? absl::StrCat(chosen.origin, " with ", file) : file;
+  }
+  absl::StatusOr<LayerConfig> config = WithFlags(chosen.config);
+  if (IsUsageError(config.status())) return config.status();
+  MOE_RETURN_IF_ERROR(Within(chosen.origin, config.status()));
+  chosen.config = *std::move(config);
+  if (chosen.stored) {
+    MOE_RETURN_IF_ERROR(
+        Within(chosen.origin, chosen.stored->CheckFits(chosen.config)));
+  }
+  return chosen;
+}
+
+absl::StatusOr<std::string> ModelPath(const std::string& operand) {
+  const std::string flag = absl::GetFlag(FLAGS_model);
+  if (flag.empty() == operand.empty()) {
+    return UsageError(
+        "name one model: a Hugging Face folder, or a file that moe wrote");
+  }
+  return flag + operand;
+}
+
+absl::Status RefuseOverwriting(const std::string& output,
+                               const std::string& input) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(output, ignored))
+    return absl::OkStatus();
+  for (const std::filesystem::path& file : FilesOfModel(input)) {
+    if (std::filesystem::equivalent(output, file, ignored)) {
+      return UsageError(absl::StrCat("writing ", output, " would replace ",
+                                     file.string(), ", which is an input"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace moe::cli
