@@ -1,0 +1,31 @@
+// The steps that weights and activations share on their way to 8 bits, with
+// SIMD. Results are the same on every CPU.
+
+#ifndef MOE_SIMD_QUANTIZE_H_
+#define MOE_SIMD_QUANTIZE_H_
+
+#include <cstdint>
+#include <span>
+
+namespace moe {
+
+inline constexpr int64_t kLongestRotation = 512;
+inline constexpr int64_t kShortestRotation = 64;
+
+// Multiplies by a fixed orthogonal matrix (random signs, then Hadamard), which
+// spreads any outlier over its neighbours and leaves dot products as they
+// were. The length is a multiple of kShortestRotation, at most
+// kLongestRotation, and is rotated in pieces that are powers of two.
+void Rotate(std::span<float> values);
+void RotateBack(std::span<float> values);
+
+// NaN if there is one.
+float LargestMagnitude(std::span<const float> values);
+
+// Stores round(value / step), limited to plus or minus 127, and returns the sum
+// of the codes. A step of zero or NaN gives zeros.
+int32_t RoundToInt8(std::span<const float> values, float step, int8_t* codes);
+
+}  // namespace moe
+
+#endif  // MOE_SIMD_QUANTIZE_H_
