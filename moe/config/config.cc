@@ -15,7 +15,7 @@
 namespace moe {
 namespace {
 
-constexpr Options::Range<int64_t> kWidths{1, kLargestWidth};
+constexpr Bounds<int64_t> kWidths{1, kLargestWidth};
 
 Format ReadFormat(Options& options, const Format& fallback) {
   const std::vector<std::string> names = Format::Names();

@@ -26,8 +26,8 @@ std::string Quote(const Json::Value& value) {
 }
 
 template <typename T>
-std::string MustBe(std::string_view kind, Options::Range<T> range) {
-  const Options::Range<T> whole;
+std::string MustBe(std::string_view kind, Bounds<T> range) {
+  const Bounds<T> whole;
   if (range.max != whole.max) {
     return absl::StrCat("must be ", kind, " from ", range.min, " to ",
                         range.max);
@@ -48,7 +48,7 @@ Options::Options(std::string path, Json::Value section)
 }
 
 int64_t Options::Int(std::string_view key, std::optional<int64_t> fallback,
-                     std::string_view help, Range<int64_t> range) {
+                     std::string_view help, Bounds<int64_t> range) {
   const Json::Value& value =
       Read(key, fallback ? Json::Value(*fallback) : Json::Value(), help);
   if (value.isInt64() && value.asInt64() >= range.min &&
@@ -60,7 +60,7 @@ int64_t Options::Int(std::string_view key, std::optional<int64_t> fallback,
 }
 
 float Options::Float(std::string_view key, double fallback,
-                     std::string_view help, Range<float> range) {
+                     std::string_view help, Bounds<float> range) {
   const Json::Value& value = Read(key, fallback, help);
   if (value.isNumeric() && value.asFloat() >= range.min &&
       value.asFloat() <= range.max) {

@@ -29,23 +29,23 @@ struct OptionInfo {
   std::string help;
 };
 
+// Inclusive.
+template <typename T>
+struct Bounds {
+  T min = std::numeric_limits<T>::lowest();
+  T max = std::numeric_limits<T>::max();
+};
+
 class Options {
  public:
-  // Inclusive bounds.
-  template <typename T>
-  struct Range {
-    T min = std::numeric_limits<T>::lowest();
-    T max = std::numeric_limits<T>::max();
-  };
-
   // `path` names the section in messages, such as "router".
   Options(std::string path, Json::Value section);
 
   // With no `fallback` the option is required.
   int64_t Int(std::string_view key, std::optional<int64_t> fallback,
-              std::string_view help, Range<int64_t> range = {});
+              std::string_view help, Bounds<int64_t> range = {});
   float Float(std::string_view key, double fallback, std::string_view help,
-              Range<float> range = {});
+              Bounds<float> range = {});
   bool Bool(std::string_view key, bool fallback, std::string_view help);
   std::string String(std::string_view key, std::string_view fallback,
                      std::string_view help);

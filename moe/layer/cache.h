@@ -6,10 +6,10 @@
 #define MOE_LAYER_CACHE_H_
 
 #include <cstdint>
-#include <span>
 
 #include "moe/base/tensor.h"
 #include "moe/layer/branch.h"
+#include "moe/layer/padding.h"
 #include "moe/plugin/saved_tensors.h"
 #include "moe/routing/batch.h"
 #include "moe/routing/routing.h"
@@ -41,7 +41,16 @@ class Cache {
  private:
   friend class MoELayer;
 
-  enum class Pass : uint8_t { kNone, kRouting, kExperts, kLayer };
+  // Which backward pass the contents allow.
+  enum class Pass : uint8_t { kNone, kExperts, kLayer };
+
+  void Clear() {
+    pass_ = Pass::kNone;
+    routing_ = {};
+    real_batch_ = {};
+    routed_ = {};
+    saved_.Clear();
+  }
 
   Keep keep_;
   Pass pass_ = Pass::kNone;
@@ -50,7 +59,7 @@ class Cache {
   SavedTensors saved_;
   Routing routing_;
   Batch real_batch_;
-  std::span<const uint8_t> mask_;
+  Padding padding_;
   BranchRecord routed_;
   BranchRecord shared_;
 };

@@ -5,8 +5,8 @@
 //
 // There is no residual. Const methods are safe to call from many threads at
 // once, each with its own Context, Cache and Gradients. They give the same bits
-// on every run and for any number of threads, and once the context and the
-// cache have seen a batch of that size, Forward allocates nothing.
+// on every run and for any number of threads, and once the context has seen
+// a batch of that size (and a cache, two), Forward allocates nothing.
 
 #ifndef MOE_LAYER_LAYER_H_
 #define MOE_LAYER_LAYER_H_
@@ -59,7 +59,7 @@ class MoELayer {
   // With the threads that the config asks for.
   Context NewContext() const { return Context(config_.backend.threads); }
 
-  // Writes `y`, [T, H], f32 or bf16. It must not overlap the input.
+  // Writes `y`, [T, H], f32 or bf16, which may be the input's memory.
   absl::Status Forward(Context& context, const Batch& batch, Tensor y,
                        Cache* cache = nullptr) const;
 
@@ -92,7 +92,8 @@ class MoELayer {
   absl::Status UpdateRouter(std::span<const int64_t> load, int64_t tokens);
 
   const LayerConfig& config() const { return config_; }
-  const Router& router() const { return routed_.gate()->router(); }
+  const Gate& gate() const { return *routed_.gate(); }
+  const Router& router() const { return gate().router(); }
   LayerSummary Summary() const;
   int64_t routed_experts() const { return config_.routing_choices(); }
   int64_t shared_experts() const { return config_.shared_experts.count; }
@@ -103,14 +104,18 @@ class MoELayer {
   const ParameterSet& parameters() const { return parameters_; }
 
  private:
+  struct Call;
+
   MoELayer() = default;
 
   // A layer whose parameters have no values yet.
   static absl::StatusOr<MoELayer> Compose(const LayerConfig& config);
 
-  void Begin(Cache& cache) const;
-  absl::StatusOr<Batch> Admit(Context& context, const Batch& batch,
-                              Cache* cache) const;
+  // Checks `batch` and takes its padding out. Empties `cache`, if there is one.
+  absl::StatusOr<Call> Admit(Context& context, const Batch& batch,
+                             Cache* cache) const;
+  // Fills `cache`, if there is one, from a call that succeeded.
+  void Record(const Call& call, Cache::Pass pass, Cache* cache) const;
   absl::Status CheckBackward(const Cache& cache, Cache::Pass pass,
                              ConstTensor grad_y, Tensor grad_x) const;
 

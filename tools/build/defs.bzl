@@ -33,3 +33,7 @@ def moe_test(name, deps = [], copts = [], size = "small", **kwargs):
         deps = deps + [Label("@googletest//:gtest_main")],
         **kwargs
     )
+
+def rules_so_far():
+    """Returns the libraries that the calling BUILD file has defined, so that no list is kept."""
+    return [":" + name for name, rule in native.existing_rules().items() if rule["kind"] == "cc_library"]

@@ -1,0 +1,154 @@
+#include "moe/layer/branch.h"
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "moe/base/status.h"
+#include "moe/layer/routed_experts.h"
+
+namespace moe {
+namespace {
+
+// Gives its one expert the weight sigmoid(v . x).
+class SigmoidSwitch final : public Router {
+ public:
+  SigmoidSwitch() { gating_ = {.score = Score::kSigmoid, .normalize = false}; }
+};
+
+template <typename Interface>
+absl::StatusOr<typename Registry<Interface>::Factory> FindPlugin(
+    const std::string& section, const std::string& type) {
+  const auto entry = Registry<Interface>::Global().Find(type);
+  MOE_RETURN_IF_ERROR(Within(section + ".type", entry.status()));
+  return entry->create;
+}
+
+Json::Value SharedOptions(const LayerConfig& config) {
+  const SharedExpertsConfig& shared = config.shared_experts;
+  Json::Value options = shared.type ? Json::Value() : config.experts.options;
+  for (const std::string& key : shared.options.getMemberNames())
+    options[key] = shared.options[key];
+  return options;
+}
+
+}  // namespace
+
+absl::StatusOr<Branch> Branch::Routed(const LayerConfig& config,
+                                      const Backend& backend,
+                                      ParameterSet& parameters) {
+  Branch branch;
+  MOE_ASSIGN_OR_RETURN(const auto new_router,
+                       FindPlugin<Router>("router", config.router.type));
+  Options routing = PluginOptions("router", config.router.options);
+  Router::Setup router{config.routing_choices(), config.router.top_k, routing,
+                       parameters};
+  branch.gate_ = std::make_unique<Gate>(
+      GateSetup{"router", config.d_model, router.experts, router.top_k, routing,
+                backend, parameters},
+      new_router(router));
+  MOE_RETURN_IF_ERROR(routing.Finish());
+
+  MOE_ASSIGN_OR_RETURN(const auto new_experts,
+                       FindPlugin<Expert>("experts", config.experts.type));
+  Options options = PluginOptions("experts", config.experts.options);
+  branch.experts_ = CreateRoutedExperts(config.experts, new_experts,
+                                        {.prefix = "experts",
+                                         .count = config.experts.count,
+                                         .d_model = config.d_model,
+                                         .hidden = config.experts.hidden,
+                                         .weights = config.experts.weights,
+                                         .routed = true,
+                                         .options = options,
+                                         .backend = backend,
+                                         .parameters = parameters});
+  MOE_RETURN_IF_ERROR(options.Finish());
+  return branch;
+}
+
+absl::StatusOr<Branch> Branch::Shared(const LayerConfig& config,
+                                      const Backend& backend,
+                                      ParameterSet& parameters) {
+  const SharedExpertsConfig& shared = config.shared_experts;
+  Branch branch;
+  MOE_ASSIGN_OR_RETURN(
+      const auto new_experts,
+      FindPlugin<Expert>("shared_experts",
+                         shared.type.value_or(config.experts.type)));
+  Options options = PluginOptions("shared_experts", SharedOptions(config));
+  Expert::Setup setup{
+      .prefix = "shared_experts",
+      .count = 1,
+      .d_model = config.d_model,
+      .hidden = shared.count * shared.hidden.value_or(config.experts.hidden),
+      .weights = shared.weights.value_or(config.experts.weights),
+      .routed = false,
+      .options = options,
+      .backend = backend,
+      .parameters = parameters};
+  branch.experts_ = new_experts(setup);
+  MOE_RETURN_IF_ERROR(options.Finish());
+  if (shared.gated) {
+    Options none("shared_gate", Json::Value());
+    branch.gate_ =
+        std::make_unique<Gate>(GateSetup{"shared_gate", config.d_model, 1, 1,
+                                         none, backend, parameters},
+                               std::make_unique<SigmoidSwitch>());
+  }
+  return branch;
+}
+
+absl::StatusOr<BranchRecord> Branch::Forward(Context& context,
+                                             const Batch& batch, Tensor y,
+                                             Arena& keep,
+                                             SavedTensors* saved) const {
+  BranchRecord record;
+  if (gate_ == nullptr) {
+    record.plan = Plan::Dense(batch.x.rows, keep);
+  } else {
+    MOE_ASSIGN_OR_RETURN(record.gate, gate_->Forward(context, batch, keep));
+    record.plan =
+        Plan::FromRouting(record.gate.routing, gate_->experts(), keep);
+  }
+  MOE_RETURN_IF_ERROR(
+      experts_->Forward(context, record.plan, batch.x, y, saved));
+  return record;
+}
+
+absl::Status Branch::Backward(Context& context, const Batch& batch,
+                              const BranchRecord& record,
+                              const SavedTensors& saved, ConstTensor grad_y,
+                              ConstTensor grad_logits, Tensor grad_x,
+                              Gradients& gradients) const {
+  const Arena::Scope scope(context.scratch());
+  const bool through_gate =
+      gate_ != nullptr &&
+      (grad_x.present() || gate_->HasTrackedParameter(gradients));
+  const std::span<float> grad_weights =
+      context.scratch().Allocate<float>(through_gate ? record.plan.rows() : 0);
+  MOE_RETURN_IF_ERROR(BackwardExperts(context, batch.x, record.plan, saved,
+                                      grad_y, grad_x, grad_weights, gradients));
+  if (!through_gate) return absl::OkStatus();
+  return gate_->Backward(context, batch, record.gate, grad_weights, grad_logits,
+                         grad_x, gradients);
+}
+
+absl::Status Branch::BackwardExperts(Context& context, ConstTensor x,
+                                     const Plan& plan,
+                                     const SavedTensors& saved,
+                                     ConstTensor grad_y, Tensor grad_x,
+                                     std::span<float> grad_weights,
+                                     Gradients& gradients) const {
+  const Arena::Scope scope(context.scratch());
+  const std::span<float> by_row =
+      context.scratch().Allocate<float>(std::ssize(grad_weights));
+  MOE_RETURN_IF_ERROR(experts_->Backward(context, plan, x, saved, grad_y,
+                                         grad_x, by_row, gradients));
+  for (size_t i = 0; i < grad_weights.size(); ++i)
+    grad_weights[i] = by_row[plan.row_of_assignment[i]];
+  return absl::OkStatus();
+}
+
+}  // namespace moe

@@ -1,0 +1,64 @@
+// One term of a layer's sum: a bank of experts behind a gate. The routed
+// experts are a branch, and so are the shared ones, whose gate is optional.
+
+#ifndef MOE_LAYER_BRANCH_H_
+#define MOE_LAYER_BRANCH_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "moe/config/config.h"
+#include "moe/layer/gate.h"
+#include "moe/plugin/expert.h"
+#include "moe/routing/plan.h"
+
+namespace moe {
+
+struct BranchRecord {
+  GateRecord gate;
+  Plan plan;
+};
+
+class Branch {
+ public:
+  // These find the config's plugins, which add their parameters.
+  static absl::StatusOr<Branch> Routed(const LayerConfig& config,
+                                       const Backend& backend,
+                                       ParameterSet& parameters);
+  static absl::StatusOr<Branch> Shared(const LayerConfig& config,
+                                       const Backend& backend,
+                                       ParameterSet& parameters);
+
+  // Routes `batch`, which has no padding, and adds the experts' sum to `y`.
+  // The record's memory comes from `keep`. `saved` may be null.
+  absl::StatusOr<BranchRecord> Forward(Context& context, const Batch& batch,
+                                       Tensor y, Arena& keep,
+                                       SavedTensors* saved) const;
+
+  absl::Status Backward(Context& context, const Batch& batch,
+                        const BranchRecord& record, const SavedTensors& saved,
+                        ConstTensor grad_y, ConstTensor grad_logits,
+                        Tensor grad_x, Gradients& gradients) const;
+
+  // The experts' part of Backward. `grad_weights` is in the routing's order,
+  // and may be empty.
+  absl::Status BackwardExperts(Context& context, ConstTensor x,
+                               const Plan& plan, const SavedTensors& saved,
+                               ConstTensor grad_y, Tensor grad_x,
+                               std::span<float> grad_weights,
+                               Gradients& gradients) const;
+
+  // Null if every token takes the one expert with weight 1.
+  Gate* gate() const { return gate_.get(); }
+  const Expert& experts() const { return *experts_; }
+
+ private:
+  std::unique_ptr<Gate> gate_;
+  std::unique_ptr<Expert> experts_;
+};
+
+}  // namespace moe
+
+#endif  // MOE_LAYER_BRANCH_H_

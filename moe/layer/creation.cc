@@ -1,0 +1,97 @@
+// The parts of MoELayer that build it from a config.
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "moe/base/random.h"
+#include "moe/base/status.h"
+#include "moe/layer/layer.h"
+
+namespace moe {
+
+absl::StatusOr<MoELayer> MoELayer::Compose(const LayerConfig& config) {
+  static std::atomic<uint64_t> layers_made = 0;
+  MoELayer layer;
+  layer.id_ = ++layers_made;
+  // A struct gets the same checks as a file.
+  for (const Json::Value* options :
+       {&config.router.options, &config.experts.options,
+        &config.shared_experts.options, &config.backend.options}) {
+    MOE_RETURN_IF_ERROR(Options("options", *options).status());
+  }
+  MOE_ASSIGN_OR_RETURN(layer.config_, LayerConfig::FromJson(config.ToJson()));
+
+  const auto backend =
+      Registry<Backend>::Global().Find(layer.config_.backend.type);
+  MOE_RETURN_IF_ERROR(Within("backend.type", backend.status()));
+  Options options = PluginOptions("backend", layer.config_.backend.options);
+  Backend::Setup setup{options};
+  layer.backend_ = backend->create(setup);
+  MOE_RETURN_IF_ERROR(options.Finish());
+
+  MOE_ASSIGN_OR_RETURN(
+      layer.routed_,
+      Branch::Routed(layer.config_, *layer.backend_, layer.parameters_));
+  if (layer.config_.shared_experts.count > 0) {
+    MOE_ASSIGN_OR_RETURN(
+        layer.shared_,
+        Branch::Shared(layer.config_, *layer.backend_, layer.parameters_));
+  }
+  return layer;
+}
+
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+                                          Initializer initialize) {
+  return CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
+    MOE_ASSIGN_OR_RETURN(MoELayer layer, Compose(config));
+    Context context = layer.NewContext();
+    for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
+      Parameter& parameter = layer.parameters_[i];
+      const absl::Status status = initialize(context, parameter);
+      if (absl::IsResourceExhausted(status)) {
+        return Within(
+            absl::StrCat("a layer of ", layer.Summary().bytes >> 20, " MiB"),
+            status);
+      }
+      MOE_RETURN_IF_ERROR(status);
+      if (parameter.version() == 0)
+        return Invalid(parameter.spec().name, " was given no value");
+    }
+    return layer;
+  });
+}
+
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config) {
+  return Create(config, [&](Context& context, Parameter& parameter) {
+    return parameter.Initialize(context, RandomKey(config.seed));
+  });
+}
+
+absl::StatusOr<MoELayer> MoELayer::FromJson(std::string_view config) {
+  MOE_ASSIGN_OR_RETURN(const LayerConfig parsed, LayerConfig::FromText(config));
+  return Create(parsed);
+}
+
+absl::StatusOr<LayerSummary> MoELayer::Describe(const LayerConfig& config) {
+  MOE_ASSIGN_OR_RETURN(const MoELayer layer, Compose(config));
+  return layer.Summary();
+}
+
+LayerSummary MoELayer::Summary() const {
+  LayerSummary summary{parameters_.Specs()};
+  const int64_t experts = config_.experts.count;
+  for (const ParameterSpec& spec : summary.parameters) {
+    summary.bytes += spec.bytes();
+    if (!spec.trainable) continue;
+    summary.total_parameters += spec.size();
+    summary.active_parameters +=
+        spec.per_expert ? spec.size() / experts * std::min(top_k(), experts)
+                        : spec.size();
+  }
+  return summary;
+}
+
+}  // namespace moe

@@ -1,0 +1,72 @@
+// A router with the steps around it: project, choose, weigh. The gate owns the
+// derivative of each step, and the options that every router has.
+
+#ifndef MOE_LAYER_GATE_H_
+#define MOE_LAYER_GATE_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "moe/base/context.h"
+#include "moe/layer/router_projection.h"
+#include "moe/plugin/router.h"
+#include "moe/routing/batch.h"
+#include "moe/routing/routing.h"
+
+namespace moe {
+
+// Views of what one forward pass computed.
+struct GateRecord {
+  ConstTensor logits;
+  Routing routing;
+};
+
+class Gate {
+ public:
+  // `router` has read its own options from `setup.options`.
+  Gate(const GateSetup& setup, std::unique_ptr<Router> router);
+
+  // `batch` has no padding. The record's memory comes from `keep`, which may be
+  // the context's scratch: the caller's scope gives everything back.
+  absl::StatusOr<GateRecord> Forward(Context& context, const Batch& batch,
+                                     Arena& keep) const;
+
+  // `grad_weights` is that of the routing's weights. `extra_grad_logits` and
+  // `grad_x` may be absent.
+  absl::Status Backward(Context& context, const Batch& batch,
+                        const GateRecord& record,
+                        std::span<const float> grad_weights,
+                        ConstTensor extra_grad_logits, Tensor grad_x,
+                        Gradients& gradients) const;
+
+  bool HasTrackedParameter(const Gradients& gradients) const;
+
+  // As MoELayer::UpdateRouter.
+  absl::Status Update(std::span<const int64_t> load, int64_t tokens);
+
+  const Router& router() const { return *router_; }
+  int64_t experts() const { return experts_; }
+
+  // The steps of Forward after the projection, for the logits that it is given.
+  absl::StatusOr<Routing> Route(Context& context, const Batch& batch,
+                                ConstTensor logits, Arena& keep) const;
+
+ private:
+  // The experts that a token can reach, which is the most that K can be.
+  int64_t Reachable() const;
+  float ScaleOf(int32_t expert) const;
+
+  int64_t experts_;
+  int64_t top_k_;
+  std::unique_ptr<Router> router_;
+  Gating gating_;
+  RouterProjection projection_;
+  HostParameter* selection_bias_ = nullptr;
+  const HostParameter* expert_scale_ = nullptr;
+};
+
+}  // namespace moe
+
+#endif  // MOE_LAYER_GATE_H_

@@ -1,0 +1,135 @@
+#include "moe/routing/gate_math.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+#include <span>
+
+#include "moe/math/scalar.h"
+#include "moe/simd/rows.h"
+#include "moe/simd/scores.h"
+#include "moe/simd/top_k.h"
+
+namespace moe {
+namespace {
+
+// Below this logit, sigmoid(z) and softplus(z) are exp(z) to f32 precision.
+constexpr float kExponentialTail = -30;
+
+// Whether the shares stay the same when all scores are multiplied by a number.
+bool IgnoresCommonFactor(const Gating& gating) {
+  return gating.normalize && gating.norm_epsilon == 0 && gating.norm_floor == 0;
+}
+
+float Norm(std::span<const float> values, float order) {
+  if (order == 1) return std::reduce(values.begin(), values.end());
+  float sum = 0;
+  for (const float value : values) sum += std::pow(value, order);
+  return std::pow(sum, 1 / order);
+}
+
+// The derivative of log(score) for the scores that treat each logit alone.
+float LogScoreSlope(Score score, float logit) {
+  if (score == Score::kSigmoid) return scalar::Logistic(-logit);
+  if (logit < kExponentialTail) return 0.5F;
+  const float softplus =
+      std::max(logit, 0.0F) + std::log1p(std::exp(-std::abs(logit)));
+  return scalar::Logistic(logit) / (2 * softplus);
+}
+
+}  // namespace
+
+void ComputeScores(Score score, std::span<const float> logits,
+                   std::span<float> scores) {
+  switch (score) {
+    case Score::kSoftmax:
+      Softmax(logits, scores);
+      break;
+    case Score::kSigmoid:
+      Sigmoid(logits, scores);
+      break;
+    case Score::kSqrtSoftplus:
+      SqrtSoftplus(logits, scores);
+      break;
+  }
+}
+
+void ChooseExperts(const Gating& gating, std::span<const float> logits,
+                   std::span<const float> bias, std::span<int32_t> experts,
+                   std::span<float> scratch) {
+  // Logits have the order of the scores, and do not saturate into ties.
+  if (bias.empty() && !gating.groups.limits()) {
+    TopK(logits, experts);
+    return;
+  }
+  ComputeScores(gating.score, logits, scratch);
+  if (!bias.empty()) AddScaled(1, DType::kF32, bias.data(), scratch);
+  MaskGroups(scratch, gating.groups.count, gating.groups.kept,
+             gating.groups.top);
+  TopK(scratch, experts);
+}
+
+bool ComputeShares(const Gating& gating, std::span<const float> logits,
+                   std::span<const int32_t> experts, std::span<float> shares,
+                   std::span<float> scratch) {
+  const bool softmax = gating.score == Score::kSoftmax;
+  const auto gather = [&](std::span<const float> from) {
+    for (size_t i = 0; i < experts.size(); ++i) shares[i] = from[experts[i]];
+  };
+  gather(logits);
+  // Ratios of exponentials need only the chosen logits, and cannot underflow.
+  if (IgnoresCommonFactor(gating) &&
+      (softmax || std::ranges::all_of(
+                      shares, [](float z) { return z < kExponentialTail; }))) {
+    if (gating.score == Score::kSqrtSoftplus) {
+      for (float& logit : shares) logit /= 2;
+    }
+    Softmax(shares, shares);
+    if (gating.norm_order == 1) return true;
+  } else if (softmax) {
+    Softmax(logits, scratch);
+    gather(scratch);
+  } else {
+    ComputeScores(gating.score, shares, shares);
+  }
+  if (!gating.normalize) return false;
+  const float norm = Norm(shares, gating.norm_order) + gating.norm_epsilon;
+  const bool floored = norm < gating.norm_floor;
+  const float divisor = floored ? gating.norm_floor : norm;
+  for (float& share : shares) share /= divisor;
+  return !floored;
+}
+
+// Works on the gradient of log(score), which needs no division by a score.
+void SharesBackward(const Gating& gating, std::span<const float> logits,
+                    std::span<const int32_t> experts,
+                    std::span<const float> shares, bool divided,
+                    std::span<float> grad_shares, std::span<float> grad_logits,
+                    std::span<float> scratch) {
+  const std::span<float> grad_log = grad_shares;
+  for (size_t i = 0; i < shares.size(); ++i) grad_log[i] *= shares[i];
+  if (const float norm = divided ? Norm(shares, gating.norm_order) : 0;
+      norm != 0) {
+    const float total = std::reduce(grad_log.begin(), grad_log.end());
+    for (size_t i = 0; i < shares.size(); ++i) {
+      grad_log[i] -=
+          total * (gating.norm_order == 1
+                       ? shares[i]
+                       : norm * std::pow(shares[i] / norm, gating.norm_order));
+    }
+  }
+  const bool softmax = gating.score == Score::kSoftmax;
+  for (size_t i = 0; i < experts.size(); ++i) {
+    grad_logits[experts[i]] +=
+        grad_log[i] *
+        (softmax ? 1 : LogScoreSlope(gating.score, logits[experts[i]]));
+  }
+  if (softmax && !IgnoresCommonFactor(gating)) {
+    Softmax(logits, scratch);
+    AddScaled(-std::reduce(grad_log.begin(), grad_log.end()), DType::kF32,
+              scratch.data(), grad_logits);
+  }
+}
+
+}  // namespace moe
