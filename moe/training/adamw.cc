@@ -1,0 +1,268 @@
+#include "moe/training/adamw.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "moe/base/names.h"
+#include "moe/base/status.h"
+#include "moe/simd/rows.h"
+#include "moe/training/adamw_kernel.h"
+
+namespace moe {
+namespace {
+
+// A step walks the gradient and the three arrays side by side. Each array
+// starts this many floats further into a page than the last, so that they do
+// not compete for the same cache sets.
+constexpr int64_t kStagger = 272;
+constexpr int64_t kFloatsPerPage = 1024;
+
+int64_t ArrayOffset(int64_t size, int array) {
+  return array * RoundUp(size, kFloatsPerPage) + (array + 1) * kStagger;
+}
+
+AdamWStep Coefficients(const AdamWOptions& options, int64_t step,
+                       float gradient_scale) {
+  const double correction1 = 1 - std::pow(options.beta1, step);
+  const double root_correction2 = std::sqrt(1 - std::pow(options.beta2, step));
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  return {
+      .gradient_scale = gradient_scale,
+      .beta1 = narrow(options.beta1),
+      .one_minus_beta1 = narrow(1 - options.beta1),
+      .beta2 = narrow(options.beta2),
+      .one_minus_beta2 = narrow(1 - options.beta2),
+      .decay = narrow(1 - options.learning_rate * options.weight_decay),
+      .step_size =
+          narrow(options.learning_rate * root_correction2 / correction1),
+      // An epsilon that rounds to 0 would make 0 / 0 of an idle expert.
+      .epsilon = std::max(narrow(options.epsilon * root_correction2),
+                          std::numeric_limits<float>::min()),
+  };
+}
+
+bool Covers(std::string_view prefix, std::string_view name) {
+  return name.starts_with(prefix) &&
+         (name.size() == prefix.size() || name[prefix.size()] == '.');
+}
+
+absl::Status CheckFrozenNames(const ParameterSet& parameters,
+                              std::span<const std::string> frozen) {
+  std::vector<std::string> names;
+  for (const ParameterSpec& spec : parameters.Specs()) {
+    if (spec.trainable) names.push_back(spec.name);
+  }
+  for (const std::string& prefix : frozen) {
+    if (std::ranges::none_of(names, [&](const std::string& name) {
+          return Covers(prefix, name);
+        })) {
+      return Invalid("cannot freeze ", UnknownName("parameter", prefix, names));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// In blocks of a fixed size, so that the threads cannot change the sum.
+double SumOfSquares(Context& context, std::span<const float> values) {
+  constexpr int64_t kBlock = 4096;
+  const Arena::Scope scope(context.scratch());
+  const int64_t size = std::ssize(values);
+  const auto sums = context.scratch().Allocate<float>(CeilDiv(size, kBlock));
+  context.ForRanges(
+      std::ssize(sums), kBlock, [&](int64_t begin, int64_t end, int) {
+        for (int64_t i = begin; i < end; ++i) {
+          const std::span<const float> block =
+              values.subspan(i * kBlock, std::min(kBlock, size - i * kBlock));
+          sums[i] = Dot(DType::kF32, block.data(), block);
+        }
+      });
+  double total = 0;
+  for (const float sum : sums) total += sum;
+  return total;
+}
+
+}  // namespace
+
+absl::Status AdamWOptions::Check() const {
+  for (const auto& [name, value] : {std::pair("learning_rate", learning_rate),
+                                    std::pair("weight_decay", weight_decay)}) {
+    if (!std::isfinite(value) || value < 0) {
+      return Invalid(name, " is ", value,
+                     ", but must be finite and at least 0");
+    }
+  }
+  for (const auto& [name, value] :
+       {std::pair("beta1", beta1), std::pair("beta2", beta2)}) {
+    if (std::isnan(value) || value < 0 || value >= 1) {
+      return Invalid(name, " is ", value,
+                     ", but must be at least 0 and below 1");
+    }
+  }
+  if (!std::isfinite(epsilon) || epsilon <= 0) {
+    return Invalid("epsilon is ", epsilon, ", but must be finite and above 0");
+  }
+  return absl::OkStatus();
+}
+
+float* AdamWState::Start(Array array) const {
+  return arrays_.As<float>() + ArrayOffset(parameter_->spec().size(), array);
+}
+
+std::span<const float> AdamWState::values(Array array) const {
+  if (arrays_.bytes() == 0) return {};
+  return {Start(array), static_cast<size_t>(parameter_->spec().size())};
+}
+
+std::span<float> AdamWState::mutable_values(Array array) {
+  return {Start(array), static_cast<size_t>(parameter_->spec().size())};
+}
+
+absl::Status AdamWState::Prepare(Context& context) {
+  if (master_is_current()) return absl::OkStatus();
+  const ParameterSpec& spec = parameter_->spec();
+  const bool fresh = arrays_.bytes() == 0;
+  MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
+    if (fresh) {
+      arrays_ = Buffer(ArrayOffset(spec.size(), kArrays) * SizeOf(DType::kF32));
+    }
+    const int64_t group_size = spec.rows() * spec.cols();
+    return context.TryTasks(spec.groups(), [&](int64_t group, int) {
+      const int64_t first = group * group_size;
+      if (steps_ == 0) {
+        std::fill_n(Start(kFirstMoment) + first, group_size, 0.0F);
+        std::fill_n(Start(kSecondMoment) + first, group_size, 0.0F);
+      }
+      parameter_->ReadFloats({group, 0, spec.rows()},
+                             Start(kMasterWeights) + first);
+      return absl::OkStatus();
+    });
+  }));
+  version_ = parameter_->version();
+  return absl::OkStatus();
+}
+
+absl::Status AdamWState::Step(Context& context, const AdamWOptions& options,
+                              std::span<const float> gradient,
+                              float gradient_scale) {
+  const ParameterSpec& spec = parameter_->spec();
+  const AdamWStep step = Coefficients(options, ++steps_, gradient_scale);
+  const AdamWArrays arrays = {gradient.data(), Start(kMasterWeights),
+                              Start(kFirstMoment), Start(kSecondMoment)};
+  const auto update = [&](RowRange range, DType type, void* rows) {
+    const int64_t row = range.group * spec.rows() + range.first;
+    ApplyAdamW(step, arrays + row * spec.cols(), range.count * spec.cols(),
+               type, rows);
+    return absl::OkStatus();
+  };
+  // Rows of bf16 with no padding are stored by the update's own loop, as are
+  // rows of f32. The others are encoded from f32 while they are in cache.
+  if (spec.format.type == Format::Type::kBF16 && spec.cols() % 2 == 0) {
+    MOE_RETURN_IF_ERROR(parameter_->WriteEncoded(
+        context, [&](RowRange range, uint32_t* words, int /*worker*/) {
+          return update(range, DType::kBF16, words);
+        }));
+  } else {
+    MOE_RETURN_IF_ERROR(parameter_->WriteFloats(
+        context, [&](RowRange range, float* values, int /*worker*/) {
+          return update(range, DType::kF32, values);
+        }));
+  }
+  version_ = parameter_->version();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<AdamW> AdamW::Create(ParameterSet& parameters,
+                                    std::span<const std::string> frozen) {
+  MOE_RETURN_IF_ERROR(CheckFrozenNames(parameters, frozen));
+  AdamW optimizer;
+  for (int64_t i = 0; i < parameters.size(); ++i) {
+    const ParameterSpec& spec = parameters[i].spec();
+    if (!spec.trainable ||
+        std::ranges::any_of(frozen, [&](const std::string& prefix) {
+          return Covers(prefix, spec.name);
+        })) {
+      continue;
+    }
+    if (spec.format.quantized()) {
+      return Invalid("cannot train ", spec.name, ", whose weights are ",
+                     spec.format.name(),
+                     ": freeze it, or use f32 or bf16 weights");
+    }
+    optimizer.gradients_.Track(parameters[i]);
+    optimizer.states_.emplace_back(parameters[i]);
+  }
+  return optimizer;
+}
+
+void AdamW::InheritState(AdamW previous) {
+  for (AdamWState& state : states_) {
+    for (AdamWState& old : previous.states_) {
+      if (&old.parameter() == &state.parameter()) state = std::move(old);
+    }
+  }
+}
+
+void AdamW::ZeroGradients() {
+  gradients_.Zero();
+  gradient_scale_ = 1;
+}
+
+double AdamW::SquaredGradientNorm(Context& context) {
+  double total = 0;
+  for (const AdamWState& state : states_) {
+    total += SumOfSquares(context, gradients_.Of(state.parameter()));
+  }
+  return total * gradient_scale_ * gradient_scale_;
+}
+
+absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
+  MOE_RETURN_IF_ERROR(options.Check());
+  return CatchOutOfMemory([&] {
+    // Memory is most likely to run out here, before any weight has changed.
+    for (AdamWState& state : states_) {
+      MOE_RETURN_IF_ERROR(state.Prepare(context));
+    }
+    for (AdamWState& state : states_) {
+      MOE_RETURN_IF_ERROR(state.Step(context, options,
+                                     gradients_.Of(state.parameter()),
+                                     static_cast<float>(gradient_scale_)));
+    }
+    ZeroGradients();
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<double> ClipByGlobalNorm(Context& context,
+                                        std::span<AdamW* const> optimizers,
+                                        double max_norm) {
+  if (std::isnan(max_norm) || max_norm <= 0) {
+    return Invalid("the largest gradient norm is ", max_norm,
+                   ", but must be above 0");
+  }
+  double squares = 0;
+  MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
+    for (AdamW* optimizer : optimizers) {
+      squares += optimizer->SquaredGradientNorm(context);
+    }
+    return absl::OkStatus();
+  }));
+  const double norm = std::sqrt(squares);
+  if (!std::isfinite(norm)) {
+    return absl::OutOfRangeError("the gradient's norm is not finite");
+  }
+  constexpr double kPyTorchGuard = 1e-6;
+  const double factor = std::min(1.0, max_norm / (norm + kPyTorchGuard));
+  for (AdamW* optimizer : optimizers) optimizer->ScaleGradients(factor);
+  return norm;
+}
+
+}  // namespace moe

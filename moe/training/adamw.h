@@ -1,0 +1,120 @@
+// AdamW as in torch.optim.AdamW, for the parameters of one ParameterSet, and
+// their gradients. It keeps f32 master weights, so steps too small for bf16
+// still add up. A step is one pass over memory, which also refreshes the
+// backend's packed weights, and has the same bits for any number of threads.
+//
+// An expert that got no token has a gradient of zero, and still decays and
+// moves with its momentum. For one thread at a time.
+
+#ifndef MOE_TRAINING_ADAMW_H_
+#define MOE_TRAINING_ADAMW_H_
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "moe/base/buffer.h"
+#include "moe/base/context.h"
+#include "moe/parameters/gradients.h"
+#include "moe/parameters/parameter.h"
+#include "moe/parameters/parameter_set.h"
+
+namespace moe {
+
+// The defaults are PyTorch's.
+struct AdamWOptions {
+  absl::Status Check() const;
+
+  double learning_rate = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+};
+
+// What AdamW keeps for one parameter: three f32 arrays of its shape.
+class AdamWState {
+ public:
+  enum Array : uint8_t { kMasterWeights, kFirstMoment, kSecondMoment, kArrays };
+
+  explicit AdamWState(Parameter& parameter) : parameter_(&parameter) {}
+
+  Parameter& parameter() const { return *parameter_; }
+  int64_t steps() const { return steps_; }
+  // Empty before the first step.
+  std::span<const float> values(Array array) const;
+  // False once somebody else has written the parameter. The next step then
+  // starts from the parameter's values.
+  bool master_is_current() const { return version_ == parameter_->version(); }
+
+  // Allocates the arrays and brings the master weights up to date.
+  absl::Status Prepare(Context& context);
+  // After Prepare().
+  absl::Status Step(Context& context, const AdamWOptions& options,
+                    std::span<const float> gradient, float gradient_scale);
+
+  // To resume: after Prepare(), set the steps and fill the arrays.
+  void set_steps(int64_t steps) { steps_ = steps; }
+  std::span<float> mutable_values(Array array);
+
+ private:
+  float* Start(Array array) const;
+
+  Parameter* parameter_;
+  Buffer arrays_;
+  int64_t steps_ = 0;
+  int64_t version_ = -1;
+};
+
+class AdamW {
+ public:
+  // Trains every trainable parameter but the `frozen`, which cost no memory
+  // and no time. A name stands for the parameter of that name, or for all that
+  // start with it and a dot: "experts" freezes "experts.down". An unknown name
+  // is refused, and so are quantised weights that are not frozen. The
+  // parameters must outlive the optimizer.
+  static absl::StatusOr<AdamW> Create(ParameterSet& parameters,
+                                      std::span<const std::string> frozen = {});
+
+  // Takes over the moments of the parameters that both optimizers train.
+  void InheritState(AdamW previous);
+
+  // For backward passes to add to.
+  Gradients& gradients() { return gradients_; }
+  // Takes no time.
+  void ZeroGradients();
+
+  // One for each parameter that is trained, in the order of the set.
+  std::span<AdamWState> states() { return states_; }
+  std::span<const AdamWState> states() const { return states_; }
+
+  // The sum of the squares of the gradients, as the next step will see them.
+  double SquaredGradientNorm(Context& context);
+  // Multiplies the gradients as the next step reads them, which saves a pass.
+  // Call it after the last backward.
+  void ScaleGradients(double factor) { gradient_scale_ *= factor; }
+
+  // Steps, then zeroes the gradients.
+  absl::Status Step(Context& context, const AdamWOptions& options);
+
+ private:
+  AdamW() = default;
+
+  Gradients gradients_;
+  std::vector<AdamWState> states_;
+  double gradient_scale_ = 1;
+};
+
+// As torch.nn.utils.clip_grad_norm_: scales the gradients of all `optimizers`
+// so that their joint norm is at most `max_norm`, and returns the norm before.
+// A norm that is not finite is an error, and changes nothing.
+absl::StatusOr<double> ClipByGlobalNorm(Context& context,
+                                        std::span<AdamW* const> optimizers,
+                                        double max_norm);
+
+}  // namespace moe
+
+#endif  // MOE_TRAINING_ADAMW_H_

@@ -1,0 +1,33 @@
+// One AdamW step on a run of values, with SIMD. A value's result does not
+// depend on where the run starts or ends.
+
+#ifndef MOE_TRAINING_ADAMW_KERNEL_H_
+#define MOE_TRAINING_ADAMW_KERNEL_H_
+
+#include <cstdint>
+
+#include "moe/base/tensor.h"
+#include "moe/math/adamw.h"
+
+namespace moe {
+
+struct AdamWArrays {
+  AdamWArrays operator+(int64_t offset) const {
+    return {gradient + offset, weights + offset, first_moment + offset,
+            second_moment + offset};
+  }
+
+  const float* gradient;
+  float* weights;
+  float* first_moment;
+  float* second_moment;
+};
+
+// Updates `count` values in place, and also stores the new weights at `copy`,
+// rounded to `copy_type`.
+void ApplyAdamW(const AdamWStep& step, AdamWArrays arrays, int64_t count,
+                DType copy_type, void* copy);
+
+}  // namespace moe
+
+#endif  // MOE_TRAINING_ADAMW_KERNEL_H_

@@ -1,0 +1,64 @@
+#include "moe/training/load_statistics.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "moe/base/status.h"
+
+namespace moe {
+
+Load::Load(int64_t experts, const Cache& cache)
+    : counts(cache.routing().Load(experts)), tokens(cache.logits().rows) {}
+
+Load& Load::operator+=(const Load& other) {
+  for (size_t e = 0; e < counts.size(); ++e) counts[e] += other.counts[e];
+  tokens += other.tokens;
+  return *this;
+}
+
+int64_t Load::assignments() const {
+  return std::reduce(counts.begin(), counts.end());
+}
+
+double Load::Ratio() const {
+  const int64_t total = assignments();
+  if (total == 0) return 1;
+  return static_cast<double>(std::ranges::max(counts)) *
+         static_cast<double>(counts.size()) / static_cast<double>(total);
+}
+
+std::vector<double> Load::Shares() const {
+  const auto total = static_cast<double>(std::max<int64_t>(assignments(), 1));
+  std::vector<double> shares(counts.begin(), counts.end());
+  for (double& share : shares) share /= total;
+  return shares;
+}
+
+int64_t Load::IdleExperts() const { return std::ranges::count(counts, 0); }
+
+LoadStatistics::LoadStatistics(Load window, Load lifetime)
+    : window_(std::move(window)), lifetime_(std::move(lifetime)) {}
+
+void LoadStatistics::Record(const Cache& cache) {
+  if (cache.real_batch().mode == Mode::kTraining) Add(Load(experts(), cache));
+}
+
+void LoadStatistics::Add(const Load& load) {
+  window_ += load;
+  lifetime_ += load;
+}
+
+absl::StatusOr<double> LoadStatistics::UpdateRouter(MoELayer& layer) {
+  const double ratio = window_.Ratio();
+  if (window_.tokens > 0) {
+    MOE_RETURN_IF_ERROR(layer.UpdateRouter(window_.counts, window_.tokens));
+  }
+  ResetWindow();
+  return ratio;
+}
+
+}  // namespace moe

@@ -1,0 +1,121 @@
+#include "moe/training/trainer.h"
+
+#include <array>
+#include <cmath>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "moe/base/status.h"
+
+namespace moe {
+
+absl::Status TrainerOptions::Check() const {
+  if (std::isnan(max_gradient_norm) || max_gradient_norm < 0) {
+    return Invalid("max_gradient_norm is ", max_gradient_norm,
+                   ", but must be at least 0");
+  }
+  MOE_RETURN_IF_ERROR(adamw.Check());
+  return auxiliary.Check();
+}
+
+Trainer::Trainer(MoELayer layer, AdamW optimizer)
+    : layer_(std::move(layer)),
+      optimizer_(std::move(optimizer)),
+      load_(layer_.routed_experts()),
+      last_load_(layer_.routed_experts()) {}
+
+absl::StatusOr<Trainer> Trainer::Create(MoELayer layer,
+                                        const TrainerOptions& options,
+                                        std::vector<std::string> frozen) {
+  MOE_RETURN_IF_ERROR(options.Check());
+  MOE_ASSIGN_OR_RETURN(AdamW optimizer,
+                       AdamW::Create(layer.parameters(), frozen));
+  Trainer trainer(std::move(layer), std::move(optimizer));
+  trainer.options_ = options;
+  trainer.frozen_ = std::move(frozen);
+  return trainer;
+}
+
+absl::Status Trainer::Forward(Context& context, Batch batch, Tensor y,
+                              Cache* cache) {
+  if (cache == nullptr) cache = &cache_;
+  batch.mode = Mode::kTraining;
+  batch.random_counter = progress_.random_counter;
+  MOE_RETURN_IF_ERROR(layer_.Forward(context, batch, y, cache));
+  ++progress_.random_counter;
+  last_load_ = Load(layer_.routed_experts(), *cache);
+  load_.Add(last_load_);
+  return absl::OkStatus();
+}
+
+absl::Status Trainer::Recompute(Context& context, Batch batch,
+                                const Cache& original, Tensor y, Cache* cache) {
+  batch.mode = Mode::kTraining;
+  batch.random_counter = original.real_batch().random_counter;
+  return layer_.Forward(context, batch, y, cache == nullptr ? &cache_ : cache);
+}
+
+absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
+                               Tensor grad_x, const Cache* cache) {
+  if (cache == nullptr) cache = &cache_;
+  return CatchOutOfMemory([&] {
+    const Arena::Scope scope(context.scratch());
+    Tensor grad_logits;
+    last_losses_ = {};
+    if (options_.auxiliary.any()) {
+      const RouterLogits batch = RouterLogits::Of(layer_, *cache);
+      grad_logits = context.scratch().AllocateTensor(
+          DType::kF32, batch.logits.rows, batch.logits.cols);
+      MOE_ASSIGN_OR_RETURN(
+          last_losses_, ComputeAuxiliaryLosses(
+                            context, batch, options_.auxiliary, grad_logits));
+    }
+    return layer_.Backward(context, *cache, grad_y, grad_x,
+                           optimizer_.gradients(), grad_logits);
+  });
+}
+
+absl::StatusOr<StepReport> Trainer::Step(Context& context,
+                                         const TrainerOptions& options) {
+  MOE_RETURN_IF_ERROR(options.Check());
+  StepReport report;
+  if (options.max_gradient_norm > 0) {
+    MOE_ASSIGN_OR_RETURN(report.gradient_norm,
+                         ClipByGlobalNorm(context, std::array{&optimizer_},
+                                          options.max_gradient_norm));
+  }
+  MOE_RETURN_IF_ERROR(optimizer_.Step(context, options.adamw));
+  ++progress_.steps;
+  MOE_ASSIGN_OR_RETURN(report.load_ratio, UpdateRouter());
+  return report;
+}
+
+absl::Status Trainer::SetFrozen(std::vector<std::string> frozen) {
+  MOE_ASSIGN_OR_RETURN(AdamW optimizer,
+                       AdamW::Create(layer_.parameters(), frozen));
+  optimizer.InheritState(std::move(optimizer_));
+  optimizer_ = std::move(optimizer);
+  frozen_ = std::move(frozen);
+  return absl::OkStatus();
+}
+
+std::vector<NamedGradient> Trainer::NamedGradients() {
+  std::vector<NamedGradient> gradients;
+  for (const AdamWState& state : optimizer_.states()) {
+    Parameter& parameter = state.parameter();
+    gradients.push_back({parameter.spec().name, &parameter,
+                         optimizer_.gradients().Of(parameter)});
+  }
+  return gradients;
+}
+
+absl::StatusOr<std::span<float>> Trainer::GradientOf(std::string_view name) {
+  MOE_ASSIGN_OR_RETURN(const Parameter* parameter,
+                       layer_.parameters().Find(name));
+  return optimizer_.gradients().Of(*parameter);
+}
+
+}  // namespace moe
