@@ -47,7 +47,7 @@ absl::StatusOr<Branch> Branch::Routed(const LayerConfig& config,
                        parameters};
   branch.gate_ = std::make_unique<Gate>(
       GateSetup{"router", config.d_model, router.experts, router.top_k, routing,
-                backend, parameters},
+                backend, parameters, config.router.type, config.seed},
       new_router(router));
   MOE_RETURN_IF_ERROR(routing.Finish());
 

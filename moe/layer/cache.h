@@ -28,6 +28,11 @@ class Cache {
 
   // Of all T tokens. Padding has no experts.
   const Routing& routing() const { return routing_; }
+  // The same before any were dropped for lack of capacity. Replay this one.
+  const Routing& choices() const { return choices_; }
+  int64_t dropped() const {
+    return choices_.assignments() - routing_.assignments();
+  }
 
   // The batch as the router saw it, with the padding taken out. Its `x` is
   // there only with Keep::kActivations.
@@ -47,6 +52,7 @@ class Cache {
   void Clear() {
     pass_ = Pass::kNone;
     routing_ = {};
+    choices_ = {};
     real_batch_ = {};
     routed_ = {};
     saved_.Clear();
@@ -58,6 +64,7 @@ class Cache {
   int64_t weights_version_ = 0;
   SavedTensors saved_;
   Routing routing_;
+  Routing choices_;
   Batch real_batch_;
   Padding padding_;
   BranchRecord routed_;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "moe/base/status.h"
+#include "moe/layer/padding.h"
 #include "moe/routing/gate_math.h"
 
 namespace moe {
@@ -35,15 +36,54 @@ std::span<T> RowOf(std::span<T> values, std::span<const int64_t> offsets,
   return values.subspan(offsets[token], offsets[token + 1] - offsets[token]);
 }
 
+Tensor Zeros(Context& context, int64_t rows, int64_t cols) {
+  if (cols == 0) return {};
+  const Tensor zeros =
+      context.scratch().AllocateTensor(DType::kF32, rows, cols);
+  FillWithZeros(context, zeros);
+  return zeros;
+}
+
+// The gradient of the choices' weights, which is zero for a dropped one.
+std::span<const float> Undrop(const GateRecord& record,
+                              std::span<const float> grad_weights,
+                              Arena& arena) {
+  const int64_t choices = record.choices.assignments();
+  if (std::ssize(grad_weights) == choices) return grad_weights;
+  const std::span<float> all = arena.Allocate<float>(choices);
+  std::ranges::fill(all, 0.0F);
+  for (size_t i = 0; i < grad_weights.size(); ++i) {
+    all[record.origins[i]] = grad_weights[i];
+  }
+  return all;
+}
+
 }  // namespace
 
 Gate::Gate(const GateSetup& setup, std::unique_ptr<Router> router)
     : experts_(setup.experts),
       top_k_(setup.top_k),
+      router_name_(setup.router_name),
+      key_(RandomKey(setup.seed).Split("routing")),
+      backend_(setup.backend),
       router_(std::move(router)),
-      gating_(ReadWeightOptions(setup.options, router_->gating())),
-      projection_(setup, setup.experts) {
-  if (gating_.selection_bias) {
+      selecting_(dynamic_cast<const SelectingRouter*>(router_.get())),
+      weighing_(dynamic_cast<const WeighingRouter*>(router_.get())),
+      projection_(setup, setup.experts),
+      capacity_(setup.options) {
+  if (weighing_ != nullptr) router_->gating_.normalize = false;
+  router_->gating_ = ReadWeightOptions(setup.options, gating());
+  if (weighing_ != nullptr && gating().normalize) {
+    setup.options.Refuse("normalize", "this router computes its own weights");
+  }
+  if (capacity_.limits())
+    router_->traits_.looks_at_other_tokens = When::kAlways;
+  if (const int64_t rows = router_->traits().extra_logits; rows > 0) {
+    extra_projection_.weight = setup.parameters.Add(
+        backend_.NewMatrix({.name = setup.prefix + ".extra_weight",
+                            .shape = {rows, setup.d_model}}));
+  }
+  if (gating().selection_bias) {
     selection_bias_ =
         setup.parameters.AddHost({.name = setup.prefix + ".selection_bias",
                                   .shape = {experts_},
@@ -63,49 +103,133 @@ absl::StatusOr<GateRecord> Gate::Forward(Context& context, const Batch& batch,
   const Tensor logits =
       keep.AllocateTensor(DType::kF32, batch.x.rows, experts_);
   MOE_RETURN_IF_ERROR(projection_.Forward(context, batch.x, logits));
-  MOE_ASSIGN_OR_RETURN(const Routing routing,
-                       Route(context, batch, logits, keep));
-  return GateRecord{logits, routing};
+  GateRecord record{logits};
+  if (extra_projection_.weight != nullptr) {
+    const Tensor extra = keep.AllocateTensor(DType::kF32, batch.x.rows,
+                                             router_->traits().extra_logits);
+    MOE_RETURN_IF_ERROR(
+        backend_.Project(context, Plan::Dense(batch.x.rows, context.scratch()),
+                         batch.x, extra_projection_, {}, extra, {}));
+    record.extra_logits = extra;
+  }
+  MOE_RETURN_IF_ERROR(Decide(context, batch, record, keep));
+  return record;
 }
 
 absl::StatusOr<Routing> Gate::Route(Context& context, const Batch& batch,
                                     ConstTensor logits, Arena& keep) const {
-  const int64_t top_k = batch.top_k == 0 ? top_k_ : batch.top_k;
-  if (top_k < 1 || top_k > Reachable()) {
-    return Invalid("the batch's top_k is ", top_k, ", but must be from 1 to ",
-                   Reachable());
+  GateRecord record{
+      logits, Zeros(context, logits.rows, router_->traits().extra_logits)};
+  MOE_RETURN_IF_ERROR(Decide(context, batch, record, keep));
+  return record.routing;
+}
+
+absl::Status Gate::Decide(Context& context, const Batch& batch,
+                          GateRecord& record, Arena& keep) const {
+  RouterInput input = InputFor(batch, record);
+  if (input.top_k < 1 || input.top_k > Reachable()) {
+    return Invalid("the batch's top_k is ", input.top_k,
+                   ", but must be from 1 to ", Reachable());
   }
-  const int64_t tokens = logits.rows;
+  if (selecting_ == nullptr || input.tokens() == 0) {
+    record.choices = ChooseTopK(context, input, batch, keep);
+  } else {
+    const Tensor scores =
+        keep.AllocateTensor(DType::kF32, input.tokens(), experts_);
+    input.ForEachToken(context, [&](int64_t token, std::span<float> row) {
+      ComputeScores(gating().score, input.LogitsOf(token),
+                    {scores.Row(token), row.size()});
+    });
+    record.scores = input.scores = scores;
+    MOE_ASSIGN_OR_RETURN(record.choices,
+                         AskRouter(context, input, batch, keep));
+  }
+  record.routing = record.choices;
+  if (capacity_.limits()) {
+    const Capacity::Result seated = capacity_.Apply(
+        record.choices, experts_, input.top_k, keep, context.scratch());
+    record.routing = seated.routing;
+    record.origins = seated.origins;
+  }
+  return absl::OkStatus();
+}
+
+// Chooses and weighs in one pass over the tokens.
+Routing Gate::ChooseTopK(Context& context, const RouterInput& input,
+                         const Batch& batch, Arena& keep) const {
+  const int64_t tokens = input.tokens();
   const Routing* replay = batch.replay;
   const std::span<int64_t> offsets = keep.Allocate<int64_t>(tokens + 1);
-  for (int64_t t = 0; t <= tokens; ++t)
-    offsets[t] = replay != nullptr ? replay->offsets[t] : t * top_k;
+  for (int64_t t = 0; t <= tokens; ++t) {
+    offsets[t] = replay != nullptr ? replay->offsets[t] : t * input.top_k;
+  }
   const std::span<int32_t> experts = keep.Allocate<int32_t>(offsets.back());
   const std::span<float> weights = keep.Allocate<float>(offsets.back());
   if (replay != nullptr) std::ranges::copy(replay->experts, experts.begin());
 
   const PerWorker<float> scratch(context, experts_);
-  const auto bias = selection_bias_ != nullptr ? selection_bias_->values()
-                                               : std::span<const float>();
-  const bool narrow = batch.x.type == DType::kBF16;
   context.ForRanges(
       tokens, kCostPerExpert * experts_,
       [&](int64_t begin, int64_t end, int worker) {
         for (int64_t token = begin; token < end; ++token) {
-          const std::span<const float> z(logits.Row(token), experts_);
+          const std::span<const float> z = input.LogitsOf(token);
           const std::span<int32_t> chosen = RowOf(experts, offsets, token);
           const std::span<float> shares = RowOf(weights, offsets, token);
-          if (replay == nullptr)
-            ChooseExperts(gating_, z, bias, chosen, scratch[worker]);
-          ComputeShares(gating_, z, chosen, shares, scratch[worker]);
-          for (size_t i = 0; i < chosen.size(); ++i) {
-            shares[i] *= ScaleOf(chosen[i]);
-            if (narrow)
-              shares[i] = hwy::F32FromBF16(hwy::BF16FromF32(shares[i]));
+          if (replay == nullptr) {
+            ChooseExperts(gating(), z, input.selection_bias, chosen,
+                          scratch[worker]);
           }
+          ComputeShares(gating(), z, chosen, shares, scratch[worker]);
+          Scale(batch.x.type, chosen, shares);
         }
       });
   return Routing{offsets, experts, weights};
+}
+
+absl::StatusOr<Routing> Gate::AskRouter(Context& context,
+                                        const RouterInput& input,
+                                        const Batch& batch, Arena& keep) const {
+  // A replay already lies in memory that outlives the record.
+  absl::StatusOr<Routing> chosen =
+      batch.replay != nullptr ? *batch.replay : Select(context, input, keep);
+  if (!chosen.ok()) {
+    return Within(absl::StrCat("the router \"", router_name_, "\""),
+                  chosen.status());
+  }
+  if (weighing_ == nullptr) {
+    return ChooseTopK(context, input, {.x = batch.x, .replay = &*chosen}, keep);
+  }
+  const std::span<float> weights = keep.Allocate<float>(chosen->assignments());
+  const Arena::Scope scope(context.scratch());
+  weighing_->Weigh(context, input, *chosen, weights);
+  Scale(batch.x.type, chosen->experts, weights);
+  return Routing{chosen->offsets, chosen->experts, weights};
+}
+
+absl::StatusOr<Routing> Gate::Select(Context& context, const RouterInput& input,
+                                     Arena& keep) const {
+  if (router_->traits().needs_token_ids && input.token_ids.empty()) {
+    return Invalid("it needs token ids (input_ids), but the batch has none");
+  }
+  Selection selection(input.tokens(), experts_, context.scratch());
+  {
+    const Arena::Scope scope(context.scratch());
+    MOE_RETURN_IF_ERROR(selecting_->Select(context, input, selection));
+  }
+  const Routing chosen = selection.ToRouting(keep);
+  MOE_RETURN_IF_ERROR(
+      chosen.Check(input.tokens(), experts_, context.scratch()));
+  return chosen;
+}
+
+void Gate::Scale(DType type, std::span<const int32_t> experts,
+                 std::span<float> shares) const {
+  for (size_t i = 0; i < experts.size(); ++i) {
+    shares[i] *= ScaleOf(experts[i]);
+    if (type == DType::kBF16) {
+      shares[i] = hwy::F32FromBF16(hwy::BF16FromF32(shares[i]));
+    }
+  }
 }
 
 absl::Status Gate::Backward(Context& context, const Batch& batch,
@@ -115,79 +239,106 @@ absl::Status Gate::Backward(Context& context, const Batch& batch,
                             Gradients& gradients) const {
   Arena& arena = context.scratch();
   const Arena::Scope scope(arena);
-  const Routing& routing = record.routing;
-  const Tensor grad_logits =
-      arena.AllocateTensor(DType::kF32, batch.x.rows, experts_);
-  const std::span<float> all_shares =
-      arena.Allocate<float>(routing.assignments());
+  const int64_t tokens = batch.x.rows;
+  const Routing& choices = record.choices;
+  grad_weights = Undrop(record, grad_weights, arena);
+  const std::span<float> shares = arena.Allocate<float>(choices.assignments());
   const std::span<float> grad_shares =
-      arena.Allocate<float>(routing.assignments());
-  const PerWorker<float> scratch(context, experts_);
-  context.ForRanges(
-      batch.x.rows, kCostPerExpert * experts_,
-      [&](int64_t begin, int64_t end, int worker) {
-        for (int64_t i = routing.offsets[begin]; i < routing.offsets[end];
-             ++i) {
-          grad_shares[i] = grad_weights[i] * ScaleOf(routing.experts[i]);
-        }
-        for (int64_t token = begin; token < end; ++token) {
-          const std::span<const float> z(record.logits.Row(token), experts_);
-          const std::span<float> grad_z(grad_logits.Row(token), experts_);
-          if (extra_grad_logits.present()) {
-            std::copy_n(extra_grad_logits.Row(token), experts_, grad_z.begin());
-          } else {
-            std::ranges::fill(grad_z, 0.0F);
-          }
-          const std::span<const int32_t> chosen = routing.ExpertsOf(token);
-          const std::span<float> shares =
-              RowOf(all_shares, routing.offsets, token);
-          const bool divided =
-              ComputeShares(gating_, z, chosen, shares, scratch[worker]);
-          SharesBackward(gating_, z, chosen, shares, divided,
-                         RowOf(grad_shares, routing.offsets, token), grad_z,
-                         scratch[worker]);
-        }
-      });
+      arena.Allocate<float>(std::ssize(shares));
+  for (size_t i = 0; i < shares.size(); ++i) {
+    grad_shares[i] = grad_weights[i] * ScaleOf(choices.experts[i]);
+  }
+  const LogitGradients grad{
+      Zeros(context, tokens, experts_),
+      Zeros(context, tokens, router_->traits().extra_logits)};
+  for (int64_t t = 0; extra_grad_logits.present() && t < tokens; ++t) {
+    std::copy_n(extra_grad_logits.Row(t), experts_, grad.logits.Row(t));
+  }
+  SharesAndBackward(context, InputFor(batch, record), choices, shares,
+                    grad_shares, grad);
   if (gradients.Tracks(expert_scale_)) {
     const std::span<float> grad_scale = gradients.Of(*expert_scale_);
-    for (int64_t i = 0; i < routing.assignments(); ++i) {
-      grad_scale[routing.experts[i]] +=
-          grad_weights[i] * gating_.scale * all_shares[i];
+    for (size_t i = 0; i < shares.size(); ++i) {
+      grad_scale[choices.experts[i]] +=
+          grad_weights[i] * gating().scale * shares[i];
     }
   }
-  return projection_.Backward(context, batch.x, record.logits, grad_logits,
+  if (grad.extra_logits.present()) {
+    MOE_RETURN_IF_ERROR(backend_.ProjectBackward(
+        context, Plan::Dense(tokens, arena), batch.x, extra_projection_,
+        grad.extra_logits, grad_x, gradients));
+  }
+  return projection_.Backward(context, batch.x, record.logits, grad.logits,
                               grad_x, gradients);
+}
+
+void Gate::SharesAndBackward(Context& context, const RouterInput& input,
+                             const Routing& choices, std::span<float> shares,
+                             std::span<float> grad_shares,
+                             const LogitGradients& grad) const {
+  if (weighing_ != nullptr && input.tokens() > 0) {
+    if (expert_scale_ != nullptr) {
+      weighing_->Weigh(context, input, choices, shares);
+    }
+    weighing_->WeighBackward(context, input, choices, grad_shares, grad);
+    return;
+  }
+  input.ForEachToken(context, [&](int64_t token, std::span<float> scratch) {
+    const std::span<const float> z = input.LogitsOf(token);
+    const std::span<const int32_t> chosen = choices.ExpertsOf(token);
+    const std::span<float> row = RowOf(shares, choices.offsets, token);
+    const bool divided = ComputeShares(gating(), z, chosen, row, scratch);
+    SharesBackward(gating(), z, chosen, row, divided,
+                   RowOf(grad_shares, choices.offsets, token),
+                   {grad.logits.Row(token), z.size()}, scratch);
+  });
+}
+
+RouterInput Gate::InputFor(const Batch& batch, const GateRecord& record) const {
+  return {.logits = record.logits,
+          .scores = record.scores,
+          .extra_logits = record.extra_logits,
+          .selection_bias = selection_bias_ != nullptr
+                                ? selection_bias_->values()
+                                : std::span<const float>(),
+          .token_ids = batch.token_ids,
+          .sequence_offsets = batch.sequence_offsets,
+          .mode = batch.mode,
+          .key = key_.Split(batch.random_counter),
+          .top_k = batch.top_k == 0 ? top_k_ : batch.top_k};
 }
 
 bool Gate::HasTrackedParameter(const Gradients& gradients) const {
   return projection_.HasTrackedParameter(gradients) ||
+         gradients.Tracks(extra_projection_.weight) ||
          gradients.Tracks(expert_scale_);
 }
 
-absl::Status Gate::Update(std::span<const int64_t> load, int64_t /*tokens*/) {
+absl::Status Gate::Update(std::span<const int64_t> load, int64_t tokens) {
   if (std::ssize(load) != experts_) {
     return Invalid("the load has ", load.size(), " counts, but there are ",
                    experts_, " experts");
   }
+  router_->Update(load, tokens);
   if (selection_bias_ == nullptr) return absl::OkStatus();
   const int64_t total = std::reduce(load.begin(), load.end());
   const std::span<float> bias = selection_bias_->mutable_values();
   for (int64_t e = 0; e < experts_; ++e) {
-    if (load[e] * experts_ < total) bias[e] += gating_.bias_update_rate;
-    if (load[e] * experts_ > total) bias[e] -= gating_.bias_update_rate;
+    if (load[e] * experts_ < total) bias[e] += gating().bias_update_rate;
+    if (load[e] * experts_ > total) bias[e] -= gating().bias_update_rate;
   }
   return absl::OkStatus();
 }
 
 int64_t Gate::Reachable() const {
-  const GroupLimit& groups = gating_.groups;
+  const GroupLimit& groups = gating().groups;
   return groups.limits() ? experts_ / groups.count * groups.kept : experts_;
 }
 
 float Gate::ScaleOf(int32_t expert) const {
   return expert_scale_ == nullptr
-             ? gating_.scale
-             : gating_.scale * expert_scale_->values()[expert];
+             ? gating().scale
+             : gating().scale * expert_scale_->values()[expert];
 }
 
 }  // namespace moe

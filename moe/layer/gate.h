@@ -1,5 +1,5 @@
-// A router with the steps around it: project, choose, weigh. The gate owns the
-// derivative of each step, and the options that every router has.
+// A router with the steps around it: project, choose, weigh, drop. The gate
+// owns the derivative of each step, and the options that every router has.
 
 #ifndef MOE_LAYER_GATE_H_
 #define MOE_LAYER_GATE_H_
@@ -7,20 +7,28 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "moe/base/context.h"
 #include "moe/layer/router_projection.h"
 #include "moe/plugin/router.h"
 #include "moe/routing/batch.h"
+#include "moe/routing/capacity.h"
 #include "moe/routing/routing.h"
+#include "moe/routing/selection.h"
 
 namespace moe {
 
 // Views of what one forward pass computed.
 struct GateRecord {
   ConstTensor logits;
-  Routing routing;
+  ConstTensor extra_logits;
+  ConstTensor scores;  // Only of a SelectingRouter.
+  Routing choices;
+  Routing routing;  // The choices that were not dropped.
+  // With a capacity, where each of the routing's assignments is in `choices`.
+  std::span<const int64_t> origins;
 };
 
 class Gate {
@@ -50,19 +58,49 @@ class Gate {
   int64_t experts() const { return experts_; }
 
   // The steps of Forward after the projection, for the logits that it is given.
+  // Any extra logits are zero.
   absl::StatusOr<Routing> Route(Context& context, const Batch& batch,
                                 ConstTensor logits, Arena& keep) const;
 
  private:
+  // Fills in the rest of a record that has its logits.
+  absl::Status Decide(Context& context, const Batch& batch, GateRecord& record,
+                      Arena& keep) const;
+  // These two choose and weigh: by the description alone, and by the router.
+  Routing ChooseTopK(Context& context, const RouterInput& input,
+                     const Batch& batch, Arena& keep) const;
+  absl::StatusOr<Routing> AskRouter(Context& context, const RouterInput& input,
+                                    const Batch& batch, Arena& keep) const;
+  absl::StatusOr<Routing> Select(Context& context, const RouterInput& input,
+                                 Arena& keep) const;
+  // Turns shares into weights for an input of type `type`.
+  void Scale(DType type, std::span<const int32_t> experts,
+             std::span<float> shares) const;
+
+  // Writes the choices' `shares` and adds to `grad`. Spoils `grad_shares`.
+  void SharesAndBackward(Context& context, const RouterInput& input,
+                         const Routing& choices, std::span<float> shares,
+                         std::span<float> grad_shares,
+                         const LogitGradients& grad) const;
+
+  RouterInput InputFor(const Batch& batch, const GateRecord& record) const;
+  const Gating& gating() const { return router_->gating(); }
   // The experts that a token can reach, which is the most that K can be.
   int64_t Reachable() const;
   float ScaleOf(int32_t expert) const;
 
   int64_t experts_;
   int64_t top_k_;
+  std::string router_name_;
+  RandomKey key_;
+  const Backend& backend_;
   std::unique_ptr<Router> router_;
-  Gating gating_;
+  // The router again, if it is of these classes.
+  const SelectingRouter* selecting_;
+  const WeighingRouter* weighing_;
   RouterProjection projection_;
+  Capacity capacity_;
+  Linear extra_projection_;
   HostParameter* selection_bias_ = nullptr;
   const HostParameter* expert_scale_ = nullptr;
 };

@@ -66,6 +66,8 @@ void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
   if (cache == nullptr) return;
   cache->routing_ =
       call.padding.WithPadding(call.routed.gate.routing, *call.keep);
+  cache->choices_ =
+      call.padding.WithPadding(call.routed.gate.choices, *call.keep);
   cache->pass_ = call.saved != nullptr ? pass : Cache::Pass::kNone;
   cache->layer_id_ = id_;
   cache->weights_version_ = parameters_.Version();
@@ -125,6 +127,7 @@ absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
     MOE_RETURN_IF_ERROR(CheckShape("the output", y, x.rows, config_.d_model));
     call.routed.gate.routing = *call.batch.replay;
     call.routed.gate.routing.weights = CopyOf(weights, *call.keep);
+    call.routed.gate.choices = call.routed.gate.routing;
     call.routed.plan = Plan::FromRouting(call.routed.gate.routing,
                                          routed_experts(), *call.keep);
     const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);

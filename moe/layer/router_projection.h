@@ -26,6 +26,8 @@ struct GateSetup {
   Options& options;
   const Backend& backend;
   ParameterSet& parameters;
+  std::string router_name;  // For messages.
+  int64_t seed = 0;
 };
 
 class RouterProjection {

@@ -1,6 +1,22 @@
 #include "moe/plugin/router.h"
 
+#include <cstdint>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
 namespace moe {
+
+HostParameter* Router::Setup::AddBuffer(std::string_view name,
+                                        std::vector<int64_t> shape,
+                                        float initial) const {
+  return parameters.AddHost({.name = absl::StrCat("router.", name),
+                             .shape = std::move(shape),
+                             .trainable = false,
+                             .initial_mean = initial});
+}
 
 void Router::ReadBiasOptions(Options& options, bool on_by_default) {
   gating_.selection_bias = options.Bool(

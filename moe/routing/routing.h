@@ -5,6 +5,7 @@
 #define MOE_ROUTING_ROUTING_H_
 
 #include <cstdint>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -20,6 +21,10 @@ struct Routing {
   }
   int64_t assignments() const { return std::ssize(experts); }
 
+  // The token's indices into `experts` and `weights`.
+  auto AssignmentsOf(int64_t token) const {
+    return std::views::iota(offsets[token], offsets[token + 1]);
+  }
   std::span<const int32_t> ExpertsOf(int64_t token) const {
     return experts.subspan(offsets[token], offsets[token + 1] - offsets[token]);
   }
