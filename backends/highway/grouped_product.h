@@ -1,0 +1,43 @@
+// A product over all the groups of a plan, spread over the threads. Each way of
+// running it is a fixed number of parallel loops, whatever the number of
+// groups.
+
+#ifndef BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
+#define BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
+
+#include <cstdint>
+
+#include "backends/highway/kernels/product.h"
+#include "backends/highway/packed_matrix.h"
+#include "moe/base/context.h"
+#include "moe/routing/plan.h"
+
+namespace moe {
+
+// `source` in the given layout: itself, or a copy in scratch memory.
+ConstTensor PrepareInput(Context& context, const InputLayout& layout,
+                         ConstTensor source);
+
+struct GroupedProduct {
+  enum class Rows : uint8_t { kByToken, kByRow };
+
+  // Gives every tile of sums to `sink`. Tasks are (expert, rows, panels), so
+  // one token or one hot expert still makes many.
+  void ForEachTile(Context& context, const TileSink& sink) const;
+
+  // y[t] += weights[r] * sums[r], in the order of the rows. Null weights
+  // mean 1.
+  void SumInto(Context& context, const float* weights, Tensor y) const;
+
+  const Product& product;
+  const PackedMatrix& matrix;
+  const float* bias;  // [groups, matrix rows], added to the sums; or null.
+  int64_t panels;     // Of outputs.
+  const Plan& plan;   // Its first offset need not be 0.
+  ConstTensor input;  // From PrepareInput.
+  Rows rows;
+};
+
+}  // namespace moe
+
+#endif  // BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_

@@ -1,0 +1,105 @@
+// The product of some input rows with some panels of one packed matrix, on one
+// thread: blocking, decoding and prefetching, for every format.
+
+#ifndef BACKENDS_HIGHWAY_KERNELS_PRODUCT_H_
+#define BACKENDS_HIGHWAY_KERNELS_PRODUCT_H_
+
+#include <cstdint>
+
+#include "backends/highway/kernels/decoders.h"
+#include "backends/highway/kernels/epilogues.h"
+#include "backends/highway/kernels/inputs.h"
+#include "backends/highway/kernels/panel.h"
+#include "backends/highway/kernels/rearrange.h"
+#include "backends/highway/kernels/tiles.h"
+#include "moe/formats/format.h"
+
+namespace moe {
+
+// More rows would spread the cost of fetching and decoding a block no further
+// than matters, and would push the inputs out of L2.
+inline constexpr int64_t kMostRows = 48 * kTileRows;
+
+// Steps in a block: 32 KiB of a whole panel.
+inline constexpr int64_t kBlockSteps = 128;
+
+// One thread's memory for products. It needs no initialising.
+struct alignas(64) Workspace {
+  uint32_t block[2 * kBlockSteps * kPanel];  // Widening doubles the steps.
+  uint32_t turned[kPanel * kPanel];
+  float sums[kMostRows * kPanel];
+  float scales[kPanel];
+  const uint32_t* input_rows[kMostRows + kTileRows];
+  float* sum_rows[kMostRows];
+};
+
+// Receives a product's results, a tile at a time.
+class TileSink {
+ public:
+  // These sums will be ready one tile from now: a chance to prefetch.
+  virtual void Expect(const TileSums& sums) const = 0;
+  virtual void Take(const TileSums& sums) const = 0;
+
+ protected:
+  ~TileSink() = default;
+};
+
+struct ProductJob {
+  const uint32_t* matrix;  // Its first panel.
+  RowList inputs;          // At most kMostRows, in the product's input layout.
+  int64_t first_panel;
+  int64_t end_panel;
+  const uint32_t* next_matrix =
+      nullptr;  // Whose same panels come next, if known.
+};
+
+class Product {
+ public:
+  // x . W^T, for a packed matrix with rows of `cols` weights.
+  static Product Forward(const TileKernels& kernels, const Format& format,
+                         int64_t cols);
+  // x . W, where x has `rows` columns in the order of the panels. Each block is
+  // transposed as it is used, so there is no second copy of W. For f32 and
+  // bf16.
+  static Product Transposed(const TileKernels& kernels, const Format& format,
+                            int64_t rows, int64_t cols);
+
+  const InputLayout& input() const { return input_; }
+  // What reading the weights for one panel of outputs costs.
+  int64_t panel_bytes() const { return format_.RowWords(depth_) * kPanel * 4; }
+
+  void Run(const ProductJob& job, Workspace& workspace,
+           const TileSink& sink) const;
+
+ private:
+  Product(const TileKernels& kernels, const Format& format, int64_t depth,
+          int64_t cols, bool transposed);
+
+  // Each runs one block, which starts at input column `first`, over all strips.
+  // `observer` is null unless it is the panel's last block.
+  void RunStoredBlock(const ProductJob& job, int64_t panel, int64_t first,
+                      BlockProduct block, TileObserver* observer,
+                      Workspace& workspace) const;
+  void RunTransposedBlock(const ProductJob& job, int64_t panel, int64_t first,
+                          BlockProduct block, TileObserver* observer,
+                          Workspace& workspace) const;
+
+  TileKernels kernels_;
+  Format format_;
+  BlockGeometry geometry_;
+  Decoder decoder_;
+  InputLayout input_;
+  bool transposed_;
+  int64_t depth_;        // The length of the reduction, padded.
+  int64_t block_depth_;  // And of one block.
+  int64_t cols_;
+  int64_t row_words_;
+};
+
+// Runs a block that covers a whole panel, strip by strip.
+void MultiplyStrips(const TileKernels& kernels, Arithmetic arithmetic,
+                    BlockProduct block);
+
+}  // namespace moe
+
+#endif  // BACKENDS_HIGHWAY_KERNELS_PRODUCT_H_

@@ -1,0 +1,40 @@
+// Moving words between rows and panels.
+
+#ifndef BACKENDS_HIGHWAY_KERNELS_REARRANGE_H_
+#define BACKENDS_HIGHWAY_KERNELS_REARRANGE_H_
+
+#include <cstdint>
+
+#include "backends/highway/kernels/panel.h"
+#include "moe/base/tensor.h"
+
+namespace moe {
+
+// to[c][r] = from[r][c]. Strides are in words.
+void TransposeWords(const uint32_t* from, int64_t from_stride, int64_t rows,
+                    int64_t cols, uint32_t* to, int64_t to_stride);
+
+// Some rows of a tensor: `first` to `first + count`, or those entries of
+// `index`.
+struct RowList {
+  const void* At(int64_t i, int64_t col) const {
+    return tensor.At(index == nullptr ? first + i : index[first + i], col);
+  }
+
+  ConstTensor tensor;
+  const int32_t* index;
+  int64_t first;
+  int64_t count;
+};
+
+// Lays out `panels` runs of 64 columns, from `first_col`, as panels whose
+// reduction axis runs down the rows. They lie `panel_stride` words apart, and
+// are padded with zeros. For kBF16 the rows must be bf16; kF32 takes either
+// type. Returns the steps in a panel.
+int64_t RowsToPanels(const RowList& rows, int64_t first_col, int64_t panels,
+                     Arithmetic arithmetic, uint32_t* out,
+                     int64_t panel_stride);
+
+}  // namespace moe
+
+#endif  // BACKENDS_HIGHWAY_KERNELS_REARRANGE_H_

@@ -1,0 +1,70 @@
+// The multiply kernels. One call takes a block of weights that fits in L1 and
+// runs all the input rows over it, a tile of rows at a time.
+//
+// Each sum is formed in the same order whatever tile its row falls in, so a
+// row's result does not depend on the other rows.
+
+#ifndef BACKENDS_HIGHWAY_KERNELS_TILES_H_
+#define BACKENDS_HIGHWAY_KERNELS_TILES_H_
+
+#include <cstdint>
+
+#include "backends/highway/kernels/panel.h"
+
+namespace moe {
+
+// Told when some rows' sums are about to be finished, and when they are.
+class TileObserver {
+ public:
+  virtual void Expect(int64_t first, int64_t count) = 0;
+  virtual void Finish(int64_t first, int64_t count) = 0;
+
+ protected:
+  ~TileObserver() = default;
+};
+
+// sums[r][column + c] (+)= scales * sum over s of inputs[r][word + s] .
+// weights[s][c], for the `strip_width` columns c.
+struct BlockProduct {
+  int64_t rows;
+  // Followed by kTileRows more pointers, which are only prefetched.
+  const uint32_t* const* inputs;
+  int64_t word;
+  int64_t next_word;  // Where the first rows will be read next.
+  // For integers: where each input row has its InputBlock, in words.
+  int64_t input_block;
+  bool has_high_digits;
+
+  const uint32_t* weights;
+  int64_t weight_stride;  // Words from one step to the next.
+  int64_t steps;
+  const float* column_scales;  // May be null, for floats.
+
+  float* const* sums;
+  int64_t column;
+  bool accumulate;
+
+  Prefetcher* prefetcher;  // Ticks every kStepsPerTick steps of every tile.
+  TileObserver* observer;  // May be null.
+};
+
+inline constexpr int64_t kStepsPerTick = 4;
+
+// The kernels of the best SIMD target that is enabled.
+struct TileKernels {
+  static TileKernels ForThisCpu();
+
+  void Multiply(Arithmetic arithmetic, const BlockProduct& product) const {
+    by_arithmetic[static_cast<int>(arithmetic)](product);
+  }
+  bool Has(Arithmetic arithmetic) const {
+    return by_arithmetic[static_cast<int>(arithmetic)] != nullptr;
+  }
+
+  int64_t strip_width;
+  void (*by_arithmetic[4])(const BlockProduct&);
+};
+
+}  // namespace moe
+
+#endif  // BACKENDS_HIGHWAY_KERNELS_TILES_H_
