@@ -88,13 +88,13 @@ HWY_INLINE bool DecodeEach(const DecodeJob& job, const Decode& decode) {
   for (int64_t left = job.code_words; left > 0;
        --left, codes += kPanel, line += kSteps * StripWidth()) {
     prefetcher.Tick();
-    HWY_UNROLL(4)
-    uint32_t* out = line + column;
-    decode(AsBytes(hn::Load(WordTag(), codes + column)), out);
+    for (int64_t column = 0; column < StripWidth(); column += LaneCount()) {
+      uint32_t* out = line + column;
+      decode(AsBytes(hn::Load(WordTag(), codes + column)), out);
+    }
   }
-}
-*job.prefetcher = prefetcher;
-return false;
+  *job.prefetcher = prefetcher;
+  return false;
 }
 
 constexpr int kStepsPerPair = kHasBf16Dot ? 1 : 2;
