@@ -14,7 +14,7 @@ namespace moe {
 // The result takes plans of `config.count + config.identity_count` groups.
 std::unique_ptr<Expert> CreateRoutedExperts(const ExpertsConfig& config,
                                             Registry<Expert>::Factory create,
-                                            Expert::Setup setup);
+                                            const Expert::Setup& setup);
 
 }  // namespace moe
 
