@@ -83,10 +83,10 @@ absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
                        reader.Get(prefix + spec.name));
   MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementTypeFor(spec.format)));
   MOE_RETURN_IF_ERROR(tensor.ExpectShape(ShapeInFile(spec)));
-  const auto read = [tensor, rows = spec.rows()](RowRange range,
-                                                 uint32_t* words, Arena&) {
-    return ReadPlainRows(tensor, tensor.shape.back(),
-                         range.group * rows + range.first, range.count, words);
+  const auto read = [tensor, spec](RowRange range, uint32_t* words, Arena&) {
+    return ReadRows(tensor, tensor.shape.back(),
+                    range.group * spec.rows() + range.first, range.count,
+                    spec.row_words() * int64_t{sizeof *words}, words);
   };
   return StoredParameter{spec, [read] { return read; }};
 }

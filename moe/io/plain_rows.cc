@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "moe/base/status.h"
-#include "moe/base/tensor.h"
 
 namespace moe {
 
@@ -30,17 +29,16 @@ std::optional<Format> FormatFor(ElementType type) {
   return std::nullopt;
 }
 
-absl::Status ReadPlainRows(const StoredTensor& tensor, int64_t cols,
-                           int64_t first, int64_t count, uint32_t* words) {
-  MOE_RETURN_IF_ERROR(tensor.Read(first * cols, count * cols, words));
+absl::Status ReadRows(const StoredTensor& tensor, int64_t cols, int64_t first,
+                      int64_t count, int64_t stride, void* to) {
+  MOE_RETURN_IF_ERROR(tensor.Read(first * cols, count * cols, to));
   const int64_t bytes = cols * SizeOf(tensor.type);
-  const int64_t padded = RoundUp(bytes, sizeof *words);
-  if (padded == bytes) return absl::OkStatus();
+  if (stride == bytes) return absl::OkStatus();
   // Spreads the rows out in place, the last one first.
-  char* rows = reinterpret_cast<char*>(words);
+  char* rows = static_cast<char*>(to);
   for (int64_t row = count - 1; row >= 0; --row) {
-    std::memmove(rows + row * padded, rows + row * bytes, bytes);
-    std::memset(rows + row * padded + bytes, 0, padded - bytes);
+    std::memmove(rows + row * stride, rows + row * bytes, bytes);
+    std::memset(rows + row * stride + bytes, 0, stride - bytes);
   }
   return absl::OkStatus();
 }

@@ -20,9 +20,10 @@ ElementType ElementTypeFor(const Format& format);
 // The float format with these elements, if there is one.
 std::optional<Format> FormatFor(ElementType type);
 
-// Reads `count` rows of `cols` elements, from row `first`, each to whole words.
-absl::Status ReadPlainRows(const StoredTensor& tensor, int64_t cols,
-                           int64_t first, int64_t count, uint32_t* words);
+// Reads `count` rows of `cols` elements, from row `first`, and pads each with
+// zeros to `stride` bytes.
+absl::Status ReadRows(const StoredTensor& tensor, int64_t cols, int64_t first,
+                      int64_t count, int64_t stride, void* to);
 
 }  // namespace moe
 

@@ -1,0 +1,45 @@
+// The model families that moekit opens, each a row of JSON in families.cc.
+//
+// A row has these members, all optional:
+//   like      the row that it amends, member by member; null removes a member
+//   refuse    why the family cannot be opened
+//   router    options of the router,
+//   experts   of all experts,
+//   routed    of the routed experts alone,
+//   shared    and of the shared ones alone. "$key" stands for that value of
+//             config.json, and "?key" for whether it is true or a number.
+//   defaults  values for keys that config.json lacks, as in transformers
+//   choices   key -> valid value -> what that value amends in the row
+//   width     the key of the experts' width
+//   shared_size   "count": config.json counts experts of the routed width;
+//                 "width": it gives the width; "one": one of the routed width
+//   average   the output is the mean of the routed and the shared part
+//   names     tensor names, after the layer's prefix and `block`; "../" leaves
+//             the block. `experts` and `shared_layout` name layouts.
+
+#ifndef MOE_PRETRAINED_FAMILIES_H_
+#define MOE_PRETRAINED_FAMILIES_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "json/value.h"
+
+namespace moe::pretrained {
+
+// The `model_type`s that open, sorted.
+std::vector<std::string> FamilyNames();
+
+// The row with all that it inherits, or null.
+Json::Value FindFamily(const std::string& model_type);
+
+// Merges `patch` into `row`, in depth.
+void Amend(Json::Value& row, const Json::Value& patch);
+
+// Every spelling of a key of config.json, `key` first.
+std::vector<std::string> SpellingsOf(std::string_view key);
+
+}  // namespace moe::pretrained
+
+#endif  // MOE_PRETRAINED_FAMILIES_H_

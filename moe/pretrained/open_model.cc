@@ -1,0 +1,188 @@
+#include "moe/pretrained/open_model.h"
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "moe/base/status.h"
+#include "moe/io/layer_file.h"
+#include "moe/pretrained/read_block.h"
+
+namespace moe {
+namespace pretrained {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kConfig[] = "config.json";
+
+// What comes before the index of a language model's layer. Vision towers and
+// multi-token prediction heads have layers too, so the whole of it must match.
+constexpr std::string_view kLayerPrefixes[] = {"model.layers.",
+                                               "model.language_model.layers.",
+                                               "language_model.model.layers.",
+                                               "language_model.layers.",
+                                               "backbone.layers.",
+                                               "transformer.blocks.",
+                                               "encoder.block.",
+                                               "layers.",
+                                               "blocks."};
+constexpr std::string_view kDecoderPrefix = "decoder.block.";
+
+using Places = std::map<int64_t, BlockPlace>;
+
+class Checkpoint final : public StoredModel {
+ public:
+  absl::Status Open(const fs::path& folder) {
+    MOE_ASSIGN_OR_RETURN(config_, ModelConfig::Read(folder / kConfig));
+    absl::StatusOr<Schemes> schemes =
+        Schemes::FromConfig(config_.quantization());
+    MOE_RETURN_IF_ERROR(
+        Within(config_.path() + ": quantization_config", schemes.status()));
+    schemes_ = *std::move(schemes);
+    MOE_ASSIGN_OR_RETURN(shards_, Shards::Open(folder));
+    return FindLayers();
+  }
+
+  std::string Description() const override { return config_.family(); }
+
+  std::vector<int64_t> Layers() const override {
+    std::vector<int64_t> layers;
+    layers.reserve(places_.size());
+    for (const auto& [index, place] : places_) layers.push_back(index);
+    return layers;
+  }
+
+ private:
+  absl::StatusOr<StoredLayer> Describe(int64_t index) const override {
+    return ReadBlock(config_, schemes_, index, {*shards_, places_.at(index)});
+  }
+
+  Places SparseBlocks(std::string_view prefix, const std::string& block) const {
+    Places places;
+    int64_t last = -1;
+    for (std::string_view name : shards_->Under(prefix)) {
+      name.remove_prefix(prefix.size());
+      int32_t index = 0;
+      if (!absl::SimpleAtoi(name.substr(0, name.find('.')), &index) ||
+          index < 0 || std::exchange(last, index) == index) {
+        continue;
+      }
+      // "mlp." is transformers' own name for most blocks.
+      for (const std::string& candidate : {block, std::string("mlp.")}) {
+        const BlockPlace place{absl::StrCat(prefix, index, "."), candidate};
+        if (IsSparse({*shards_, place}, config_.names()))
+          places.emplace(index, place);
+      }
+    }
+    return places;
+  }
+
+  absl::Status FindLayers() {
+    const Json::Value& names = config_.names();
+    for (const std::string_view prefix : kLayerPrefixes) {
+      if (places_.empty())
+        places_ = SparseBlocks(prefix, names["block"].asString());
+    }
+    if (names.isMember("decoder_block")) {
+      MOE_ASSIGN_OR_RETURN(const auto encoder, config_.Count("num_layers", 0));
+      constexpr int64_t kUsualEncoderLayers = 12;
+      for (const auto& [index, place] :
+           SparseBlocks(kDecoderPrefix, names["decoder_block"].asString())) {
+        places_.emplace(encoder.value_or(kUsualEncoderLayers) + index, place);
+      }
+    } else {
+      // Those that follow are for multi-token prediction.
+      MOE_ASSIGN_OR_RETURN(const auto count,
+                           config_.Count("num_hidden_layers", 0));
+      if (count) places_.erase(places_.lower_bound(*count), places_.end());
+    }
+    if (!places_.empty()) return absl::OkStatus();
+    return shards_->Lacks(absl::StrCat(
+        "MoE layer, in which a ", config_.family(),
+        " model has a tensor such as \"", names["block"].asString(),
+        names["router"].asString(), "\""));
+  }
+
+  ModelConfig config_;
+  Schemes schemes_;
+  std::unique_ptr<Shards> shards_;
+  Places places_;
+};
+
+bool IsFolder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+// A model's folder in the Hugging Face cache stands for its current snapshot.
+fs::path Snapshot(const fs::path& folder) {
+  std::string revision;
+  std::ifstream(folder / "refs/main") >> revision;
+  const std::vector<std::string> all = ListFolder(folder / "snapshots");
+  if (revision.empty() && all.size() == 1) revision = all.front();
+  const fs::path snapshot = folder / "snapshots" / revision;
+  return !revision.empty() && IsFolder(snapshot) ? snapshot : folder;
+}
+
+bool BelongsToCheckpoint(const std::string& name) {
+  return name == kConfig || (absl::StartsWith(name, "model") &&
+                             (absl::EndsWith(name, ".safetensors") ||
+                              absl::EndsWith(name, ".index.json")));
+}
+
+fs::path FolderOf(const fs::path& path) {
+  if (IsFolder(path)) return Snapshot(path);
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+}  // namespace
+}  // namespace pretrained
+
+absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
+    const std::filesystem::path& path) {
+  using Result = absl::StatusOr<std::unique_ptr<StoredModel>>;
+  return CatchOutOfMemory([&]() -> Result {
+    if (!pretrained::IsFolder(path)) {
+      const bool in_checkpoint =
+          pretrained::BelongsToCheckpoint(path.filename());
+      MOE_RETURN_IF_ERROR(InputFile::Open(path).status());
+      if (!in_checkpoint || path.extension() != ".json") {
+        MOE_ASSIGN_OR_RETURN(const SafetensorsReader file,
+                             SafetensorsReader::Open(path));
+        if (!in_checkpoint || LayerFile::Recognizes(file)) {
+          MOE_ASSIGN_OR_RETURN(LayerFile own, LayerFile::Open(path));
+          return std::make_unique<LayerFile>(std::move(own));
+        }
+      }
+    }
+    auto checkpoint = std::make_unique<pretrained::Checkpoint>();
+    MOE_RETURN_IF_ERROR(checkpoint->Open(pretrained::FolderOf(path)));
+    return checkpoint;
+  });
+}
+
+std::vector<std::filesystem::path> FilesOfModel(
+    const std::filesystem::path& path) {
+  std::vector<std::filesystem::path> files = {path};
+  if (pretrained::IsFolder(path) ||
+      pretrained::BelongsToCheckpoint(path.filename())) {
+    const std::filesystem::path folder = pretrained::FolderOf(path);
+    for (const std::string& name : pretrained::ListFolder(folder)) {
+      if (pretrained::BelongsToCheckpoint(name)) files.push_back(folder / name);
+    }
+  }
+  return files;
+}
+
+}  // namespace moe
