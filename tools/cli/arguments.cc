@@ -37,15 +37,25 @@ absl::StatusOr<Flag> FindFlag(const Command& command, std::string_view given) {
   return UsageError(UnknownName("flag", given, valid));
 }
 
+bool Parse(const Flag& flag, std::string_view value) {
+  std::string ignored;
+  return absl::FindCommandLineFlag(flag.handle().Name())
+      ->ParseFrom(value, &ignored);
+}
+
+// A host may run several commands. absl::FlagSaver would log to stderr.
+void RestoreDefaults() {
+  for (const Command& command : Commands()) {
+    for (const Flag& flag : command.flags)
+      Parse(flag, flag.handle().DefaultValue());
+  }
+}
+
 absl::Status Set(const Flag& flag, std::string_view value) {
   if (value.empty()) {
     return UsageError(absl::StrCat(Spelling(flag), " needs a value"));
   }
-  std::string reason;
-  if (absl::FindCommandLineFlag(flag.handle().Name())
-          ->ParseFrom(value, &reason)) {
-    return absl::OkStatus();
-  }
+  if (Parse(flag, value)) return absl::OkStatus();
   return UsageError(
       absl::StrCat(Spelling(flag), " cannot be \"", value, "\"; it is ",
                    flag.help.empty() ? flag.handle().Help() : flag.help));
@@ -65,6 +75,7 @@ std::string Explain(const Flag& flag) {
 
 absl::StatusOr<std::string> ApplyArguments(
     const Command& command, std::span<const std::string> arguments) {
+  RestoreDefaults();
   std::string operand;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string_view argument = arguments[i];

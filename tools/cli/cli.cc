@@ -12,7 +12,6 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/flags/reflection.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/names.h"
@@ -60,7 +59,6 @@ absl::Status Dispatch(std::span<const std::string> arguments) {
     absl::PrintF("%s", Help(*command));
     return absl::OkStatus();
   }
-  const absl::FlagSaver restore_flags;
   MOE_ASSIGN_OR_RETURN(const std::string operand,
                        ApplyArguments(*command, arguments.subspan(1)));
   ReturnToUsersFolder();

@@ -11,11 +11,9 @@
 #include <vector>
 
 #include "absl/flags/flag.h"
-#include "absl/strings/match.h"
 #include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
-#include "tools/cli/plugin_options.h"
 
 ABSL_FLAG(std::string, config, "", "the layer's config, a JSON file");
 ABSL_FLAG(std::string, model, "",
@@ -39,15 +37,19 @@ absl::Status AsUsageError(std::string_view flag, const absl::Status& status) {
   return status.ok() ? status : UsageError(Within(flag, status).message());
 }
 
-absl::Status SetWeights(LayerConfig& config, const std::string& name) {
-  const std::optional<Format> format = Format::FromName(name);
-  if (!format) return Invalid(UnknownName("format", name, Format::Names()));
-  // Weights that are in this format already keep their size of group.
-  const auto change = [&](Format& weights) {
-    if (weights.type != format->type) weights = *format;
-  };
-  change(config.experts.weights);
-  if (config.shared_experts.weights) change(*config.shared_experts.weights);
+// Of a valid config, keeps the options that the new router accepts too.
+absl::Status SetRouter(LayerConfig& config, const std::string& name) {
+  MOE_RETURN_IF_ERROR(Registry<Router>::Global().Find(name).status());
+  const auto valid = [&] { return MoELayer::Describe(config).ok(); };
+  const bool was_valid = valid();
+  config.router.type = name;
+  if (!was_valid || valid()) return absl::OkStatus();
+  Json::Value& kept = config.router.options;
+  const Json::Value options = std::exchange(kept, Json::objectValue);
+  for (const std::string& key : options.getMemberNames()) {
+    kept[key] = options[key];
+    if (!valid()) kept.removeMember(key);
+  }
   return absl::OkStatus();
 }
 
@@ -60,8 +62,7 @@ absl::Status SetBackend(LayerConfig& config, const std::string& name) {
 absl::Status ChooseStored(const std::string& path, ChosenLayer& chosen) {
   MOE_ASSIGN_OR_RETURN(const std::unique_ptr<StoredModel> model,
                        OpenModel(path));
-  const int64_t index =
-      absl::GetFlag(FLAGS_layer).value_or(model->Layers().front());
+  const int64_t index = ChosenIndices(*model).front();
   MOE_ASSIGN_OR_RETURN(chosen.stored, model->Layer(index));
   chosen.config = chosen.stored->config;
   chosen.origin =
@@ -71,13 +72,29 @@ absl::Status ChooseStored(const std::string& path, ChosenLayer& chosen) {
 
 }  // namespace
 
-std::vector<Flag> ConfigFlags(std::vector<Flag> own) {
-  own.insert(own.end(), {{FLAGS_config, "FILE"},
-                         {FLAGS_router, "NAME"},
+absl::Status SetWeights(LayerConfig& config, const std::string& name) {
+  const std::optional<Format> format = Format::FromName(name);
+  if (!format) return Invalid(UnknownName("format", name, Format::Names()));
+  // Weights that are in this format already keep their size of group.
+  const auto change = [&](Format& weights) {
+    if (weights.type != format->type) weights = *format;
+  };
+  change(config.experts.weights);
+  if (config.shared_experts.weights) change(*config.shared_experts.weights);
+  return absl::OkStatus();
+}
+
+std::vector<Flag> OverrideFlags(std::vector<Flag> own) {
+  own.insert(own.end(), {{FLAGS_router, "NAME"},
                          {FLAGS_backend, "NAME"},
                          {FLAGS_weights, "FORMAT"},
                          {FLAGS_threads, "N"}});
   return own;
+}
+
+std::vector<Flag> ConfigFlags(std::vector<Flag> own) {
+  own.emplace_back(FLAGS_config, "FILE");
+  return OverrideFlags(std::move(own));
 }
 
 std::vector<Flag> LayerFlags(std::vector<Flag> own) {
@@ -86,11 +103,11 @@ std::vector<Flag> LayerFlags(std::vector<Flag> own) {
 }
 
 absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
-  if (const std::string name = absl::GetFlag(FLAGS_router); !name.empty()) {
-    MOE_RETURN_IF_ERROR(AsUsageError("--router", SwapRouter(config, name)));
-  }
   if (const std::string name = absl::GetFlag(FLAGS_backend); !name.empty()) {
     MOE_RETURN_IF_ERROR(AsUsageError("--backend", SetBackend(config, name)));
+  }
+  if (const std::string name = absl::GetFlag(FLAGS_router); !name.empty()) {
+    MOE_RETURN_IF_ERROR(AsUsageError("--router", SetRouter(config, name)));
   }
   if (const std::string name = absl::GetFlag(FLAGS_weights); !name.empty()) {
     MOE_RETURN_IF_ERROR(AsUsageError("--weights", SetWeights(config, name)));
@@ -143,7 +160,13 @@ absl::StatusOr<std::string> ModelPath(const std::string& operand) {
     return UsageError(
         "name one model: a Hugging Face folder, or a file that moe wrote");
   }
+  absl::SetFlag(&FLAGS_model, flag + operand);
   return flag + operand;
+}
+
+std::vector<int64_t> ChosenIndices(const StoredModel& model) {
+  const std::optional<int64_t> index = absl::GetFlag(FLAGS_layer);
+  return index ? std::vector{*index} : model.Layers();
 }
 
 absl::Status RefuseOverwriting(const std::string& output,

@@ -29,10 +29,15 @@ ABSL_DECLARE_FLAG(bool, json);
 
 namespace moe::cli {
 
-// `own`, then --config, --router, --backend, --weights and --threads.
+// `own`, then --router, --backend, --weights and --threads.
+std::vector<Flag> OverrideFlags(std::vector<Flag> own);
+// The same, and --config.
 std::vector<Flag> ConfigFlags(std::vector<Flag> own);
 // The same, and --model and --layer.
 std::vector<Flag> LayerFlags(std::vector<Flag> own);
+
+// Gives all experts the format of that name.
+absl::Status SetWeights(LayerConfig& config, const std::string& name);
 
 // Applies --router, --backend, --weights and --threads, and checks the result.
 absl::StatusOr<LayerConfig> WithFlags(LayerConfig config);
@@ -59,8 +64,12 @@ inline constexpr std::string_view kDefaultConfig = R"({
 absl::StatusOr<ChosenLayer> ChooseLayer(
     std::string_view fallback = kDefaultConfig);
 
-// --model, or the operand that a subcommand takes in its place.
+// --model, or the operand that a subcommand takes in its place and that then
+// becomes its value.
 absl::StatusOr<std::string> ModelPath(const std::string& operand);
+
+// --layer, or else all the MoE layers.
+std::vector<int64_t> ChosenIndices(const StoredModel& model);
 
 // An error if `output` is the file `input`, which writing it would destroy, or
 // a file of the model folder `input`.

@@ -24,6 +24,20 @@ double Mean(std::span<const int64_t> values) {
          static_cast<double>(values.size());
 }
 
+// Continues `line` with `words`, and further lines from `column`.
+std::string Wrap(std::string line, std::string_view words, size_t column) {
+  constexpr size_t kWidth = 80;
+  std::string text;
+  for (const std::string_view word : absl::StrSplit(words, ' ')) {
+    if (line.size() >= column && line.size() + 1 + word.size() > kWidth) {
+      absl::StrAppend(&text, line, "\n");
+      line.assign(column - 1, ' ');
+    }
+    absl::StrAppend(&line, " ", word);
+  }
+  return absl::StrCat(text, line, "\n");
+}
+
 }  // namespace
 
 std::string CountText(int64_t count) {
@@ -53,19 +67,10 @@ std::string Printable(std::string_view text) {
 
 std::string Definition(std::string_view term, std::string_view meaning,
                        int column) {
-  constexpr size_t kWidth = 80;
-  const size_t indent = column - 1;
-  std::string text;
-  std::string line = absl::StrFormat("  %-*s ", column - 4, term);
-  for (const std::string_view word : absl::StrSplit(meaning, ' ')) {
-    if (line.size() > indent && line.size() + 1 + word.size() > kWidth) {
-      absl::StrAppend(&text, line, "\n");
-      line.assign(indent, ' ');
-    }
-    absl::StrAppend(&line, " ", word);
-  }
-  return absl::StrCat(text, line, "\n");
+  return Wrap(absl::StrFormat("  %-*s ", column - 4, term), meaning, column);
 }
+
+std::string Paragraph(std::string_view text) { return Wrap(" ", text, 2); }
 
 std::string LoadChart(std::span<const int64_t> load) {
   constexpr int64_t kMostBars = 32;

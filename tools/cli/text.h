@@ -22,6 +22,9 @@ std::string Printable(std::string_view text);
 std::string Definition(std::string_view term, std::string_view meaning,
                        int column);
 
+// Indented, and wrapped likewise.
+std::string Paragraph(std::string_view text);
+
 // A bar for each expert, then a line with the largest load over the mean. With
 // many experts a bar stands for several neighbours.
 std::string LoadChart(std::span<const int64_t> load);

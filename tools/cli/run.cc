@@ -1,0 +1,182 @@
+// moe run: one forward pass, and a backward pass if the input has a gradient.
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_format.h"
+#include "moe/io/safetensors_writer.h"
+#include "tools/cli/command.h"
+#include "tools/cli/common_flags.h"
+#include "tools/cli/describe.h"
+#include "tools/cli/run_input.h"
+#include "tools/cli/text.h"
+
+ABSL_FLAG(
+    std::string, input, "",
+    "safetensors with `input` [T, H], and optionally `grad_output` [T, H], "
+    "`input_ids` [T] and `mask` [T] (default: seeded tokens)");
+
+namespace moe::cli {
+namespace {
+
+constexpr int64_t kSeededTokens = 256;
+
+struct Results {
+  Cache cache;
+  std::vector<float> output;
+  std::vector<float> grad_input;
+  std::vector<float> grad_router;
+  double seconds = 0;  // Of a forward pass.
+};
+
+// The median of as many passes as fit in a moment. One slow pass is enough.
+absl::Status TimeForward(const MoELayer& layer, Context& context,
+                         const RunInput& input, Results& results) {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kBudget(200);
+  constexpr size_t kMostPasses = 9;
+  results.output.resize(input.x.size());
+  const Tensor y(results.output.data(), input.tokens, input.d_model);
+  std::vector<double> seconds;
+  for (const auto end = Clock::now() + kBudget;
+       seconds.empty() ||
+       (seconds.size() < kMostPasses && Clock::now() < end);) {
+    const auto start = Clock::now();
+    MOE_RETURN_IF_ERROR(
+        layer.Forward(context, input.AsBatch(), y, &results.cache));
+    seconds.push_back(
+        std::chrono::duration<double>(Clock::now() - start).count());
+  }
+  std::ranges::sort(seconds);
+  results.seconds = seconds[(seconds.size() - 1) / 2];
+  return absl::OkStatus();
+}
+
+absl::Status Differentiate(const MoELayer& layer, Context& context,
+                           ConstTensor grad_output, Results& results) {
+  MOE_ASSIGN_OR_RETURN(const Parameter* router,
+                       layer.parameters().Find("router.weight"));
+  Gradients gradients;
+  gradients.Track(*router);
+  results.grad_input.resize(results.output.size());
+  MOE_RETURN_IF_ERROR(layer.Backward(
+      context, results.cache, grad_output,
+      {results.grad_input.data(), grad_output.rows, grad_output.cols},
+      gradients));
+  const std::span<const float> values = gradients.Of(*router);
+  results.grad_router.assign(values.begin(), values.end());
+  return absl::OkStatus();
+}
+
+absl::Status WriteResults(const std::string& path, const MoELayer& layer,
+                          const RunInput& input, const Results& results) {
+  const TopKTable table(results.cache.routing(), layer.top_k());
+  SafetensorsWriter writer;
+  writer.Add("output", {input.tokens, input.d_model}, results.output);
+  writer.Add("topk_ids", {input.tokens, table.width}, table.ids);
+  writer.Add("topk_weights", {input.tokens, table.width}, table.weights);
+  if (input.grad_output) {
+    writer.Add("grad_input", {input.tokens, input.d_model}, results.grad_input);
+    writer.Add("grad.router", {layer.routed_experts(), input.d_model},
+               results.grad_router);
+  }
+  return writer.Write(path);
+}
+
+void PrintRouting(const MoELayer& layer, const Routing& routing) {
+  constexpr int64_t kTokensShown = 4;
+  const TopKTable table(routing, layer.top_k());
+  absl::PrintF("\nRouting, as expert:weight\n");
+  for (int64_t t = 0; t < std::min(routing.tokens(), kTokensShown); ++t) {
+    std::string choices;
+    for (int64_t i = t * table.width;
+         i < (t + 1) * table.width && table.ids[i] >= 0; ++i) {
+      absl::StrAppendFormat(&choices, "%s%d:%.3f", choices.empty() ? "" : " ",
+                            table.ids[i], table.weights[i]);
+    }
+    absl::PrintF("%s", Field(absl::StrCat("token ", t),
+                             choices.empty() ? "none" : choices));
+  }
+  absl::PrintF("\nExpert load, in tokens\n%s",
+               LoadChart(routing.Load(layer.routed_experts())));
+}
+
+void PrintOutcome(const RunInput& input, const Results& results) {
+  int64_t not_finite = 0;
+  for (int64_t t = 0; t < input.tokens; ++t) {
+    not_finite += !std::ranges::all_of(
+        std::span(results.output).subspan(t * input.d_model, input.d_model),
+        [](float value) { return std::isfinite(value); });
+  }
+  if (not_finite > 0)
+    absl::PrintF("\nTokens whose output is not finite: %d\n", not_finite);
+  const int64_t real = input.tokens - std::ranges::count(input.mask, 0);
+  absl::PrintF(
+      "\nSpeed: %s tokens in %.3f ms, %s tokens/s\n", CountText(real),
+      results.seconds * 1e3,
+      CountText(std::llround(static_cast<double>(real) / results.seconds)));
+}
+
+absl::Status CheckOutput(const std::string& output) {
+  if (output.empty()) return absl::OkStatus();
+  for (const auto* flag : {&FLAGS_input, &FLAGS_config, &FLAGS_model}) {
+    MOE_RETURN_IF_ERROR(RefuseOverwriting(output, absl::GetFlag(*flag)));
+  }
+  return CheckWritable(output);
+}
+
+absl::Status Run(const std::string& /*operand*/) {
+  const std::string source = absl::GetFlag(FLAGS_input);
+  const std::string output = absl::GetFlag(FLAGS_output);
+  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
+  MOE_RETURN_IF_ERROR(CheckOutput(output));
+  MOE_ASSIGN_OR_RETURN(const RunInput input,
+                       source.empty()
+                           ? RunInput::Seeded(chosen.config, kSeededTokens)
+                           : RunInput::FromFile(source, chosen.config.d_model));
+  MOE_ASSIGN_OR_RETURN(const MoELayer layer, chosen.Create());
+  Context context = layer.NewContext();
+  Results results{Cache(input.grad_output ? Cache::Keep::kActivations
+                                          : Cache::Keep::kRouting)};
+  MOE_RETURN_IF_ERROR(Within(source.empty() ? "the seeded input" : source,
+                             TimeForward(layer, context, input, results)));
+  if (input.grad_output) {
+    MOE_RETURN_IF_ERROR(Differentiate(
+        layer, context,
+        {input.grad_output->data(), input.tokens, input.d_model}, results));
+  }
+  if (!output.empty())
+    MOE_RETURN_IF_ERROR(WriteResults(output, layer, input, results));
+
+  absl::PrintF("Layer: %s\n%s%s", Printable(chosen.origin),
+               DescribeLayer(layer.config(), layer.Summary()),
+               Field("backend", absl::StrCat(layer.config().backend.type,
+                                             ", threads=", context.workers())));
+  PrintRouting(layer, results.cache.routing());
+  PrintOutcome(input, results);
+  if (!output.empty()) absl::PrintF("Wrote %s\n", Printable(output));
+  return absl::OkStatus();
+}
+
+MOE_REGISTER_COMMAND({
+    .name = "run",
+    .summary = "runs a layer, and prints its routing, load and speed",
+    .details = "With no flags it runs a built-in layer. Given both --model and "
+               "--config, it\n"
+               "runs the model's weights under that config.",
+    .flags = LayerFlags(
+        {{FLAGS_input, "FILE"},
+         {FLAGS_output, "FILE",
+          "safetensors to write, with `output`, `topk_ids` and `topk_weights`; "
+          "given `grad_output`, also `grad_input` and `grad.router`"}}),
+    .run = Run,
+});
+
+}  // namespace
+}  // namespace moe::cli
