@@ -1,0 +1,286 @@
+#include "tests/kit/trial.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <numeric>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "moe/base/random.h"
+#include "moe/base/status.h"
+#include "moe/config/json.h"
+#include "moe/layer/cache.h"
+#include "moe/parameters/gradients.h"
+
+namespace moe::kit {
+namespace {
+
+template <typename T>
+std::vector<T> PickRows(const std::vector<T>& values, int64_t width,
+                        std::span<const int64_t> picked) {
+  std::vector<T> rows;
+  for (const int64_t row : picked) {
+    const auto first = values.begin() + row * width;
+    rows.insert(rows.end(), first, first + width);
+  }
+  return rows;
+}
+
+OwnedRouting PickRows(const Routing& routing, std::span<const int64_t> picked) {
+  OwnedRouting rows;
+  for (const int64_t token : picked) {
+    std::ranges::copy(routing.ExpertsOf(token), back_inserter(rows.experts));
+    std::ranges::copy(routing.WeightsOf(token), back_inserter(rows.weights));
+    rows.offsets.push_back(std::ssize(rows.experts));
+  }
+  return rows;
+}
+
+// A matrix in either type.
+class Operand {
+ public:
+  Operand(const Sample& sample, const std::vector<float>& values)
+      : sample_(sample), wide_(values) {
+    for (const float value : values) narrow_.push_back(hwy::BF16FromF32(value));
+  }
+  explicit Operand(const Sample& sample)
+      : Operand(sample, std::vector<float>(sample.x.size(), NAN)) {}
+
+  Tensor View() {
+    return sample_.type == DType::kF32
+               ? Tensor(wide_.data(), sample_.tokens(), sample_.width)
+               : Tensor(narrow_.data(), sample_.tokens(), sample_.width);
+  }
+
+  std::vector<float> ToFloats() const {
+    std::vector<float> values = wide_;
+    if (sample_.type == DType::kBF16) {
+      std::ranges::transform(narrow_, values.begin(), hwy::F32FromBF16);
+    }
+    return values;
+  }
+
+ private:
+  const Sample& sample_;
+  std::vector<float> wide_;
+  std::vector<BFloat16> narrow_;
+};
+
+absl::Status CompareExperts(const Routing& got, const Routing& expected) {
+  if (got.tokens() != expected.tokens()) {
+    return Invalid("the routing has ", got.tokens(), " tokens, not ",
+                   expected.tokens());
+  }
+  for (int64_t token = 0; token < got.tokens(); ++token) {
+    if (!std::ranges::equal(got.ExpertsOf(token), expected.ExpertsOf(token))) {
+      return Invalid("token ", token, " goes to experts [",
+                     absl::StrJoin(got.ExpertsOf(token), ", "), "], not [",
+                     absl::StrJoin(expected.ExpertsOf(token), ", "), "]");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Sample Sample::Random(int64_t tokens, int64_t width, uint64_t seed) {
+  const RandomKey key(seed);
+  Sample sample{.width = width,
+                .x = NormalValues(tokens * width, key.Bits(0)),
+                .grad_y = NormalValues(tokens * width, key.Bits(1))};
+  for (int64_t token = 0; token < tokens; ++token) {
+    sample.token_ids.push_back(key.Split(2).Bits(token) % kVocabulary);
+  }
+  return sample;
+}
+
+Sample Sample::Pick(std::span<const int64_t> picked) const {
+  Sample part = *this;
+  part.x = PickRows(x, width, picked);
+  part.grad_y = PickRows(grad_y, width, picked);
+  part.token_ids = PickRows(token_ids, 1, picked);
+  part.mask.clear();
+  part.replay.reset();
+  return part;
+}
+
+void Sample::RoundToBFloat16() {
+  type = DType::kBF16;
+  x = Operand(*this, x).ToFloats();
+  grad_y = Operand(*this, grad_y).ToFloats();
+}
+
+Batch Sample::View() const {
+  return {.x = {x.data(), tokens(), width},
+          .mask = mask,
+          .token_ids = token_ids,
+          .mode = mode,
+          .random_counter = random_counter,
+          .top_k = top_k};
+}
+
+Outcome Outcome::Pick(std::span<const int64_t> picked) const {
+  return {.width = width,
+          .y = PickRows(y, width, picked),
+          .routing = PickRows(routing, picked),
+          .choices = PickRows(choices, picked),
+          .grad_x = PickRows(grad_x, width, picked),
+          .gradients = gradients};
+}
+
+absl::StatusOr<MoELayer> RandomLayer(const LayerConfig& config) {
+  MOE_ASSIGN_OR_RETURN(MoELayer layer, MoELayer::Create(config));
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    const ParameterSpec& spec = layer.parameters()[i].spec();
+    const bool any_value_is_valid =
+        spec.trainable || spec.name == "router.selection_bias";
+    if (spec.initial_deviation != 0 || !any_value_is_valid) continue;
+    std::vector<float> values = NormalValues(spec.size(), config.seed + i);
+    for (float& value : values) value = spec.initial_mean + 0.2F * value;
+    MOE_RETURN_IF_ERROR(SetParameter(layer, spec.name, values));
+  }
+  return layer;
+}
+
+absl::StatusOr<LayerConfig> ConfigWith(std::string_view base,
+                                       std::string_view changes) {
+  MOE_ASSIGN_OR_RETURN(Json::Value json, ParseJson(base));
+  MOE_ASSIGN_OR_RETURN(const Json::Value changed, ParseJson(changes));
+  for (const std::string& name : changed.getMemberNames()) {
+    const Json::Value& section = changed[name];
+    if (!section.isObject()) {
+      json[name] = section;
+      continue;
+    }
+    for (const std::string& key : section.getMemberNames()) {
+      json[name][key] = section[key];
+    }
+  }
+  return LayerConfig::FromJson(json);
+}
+
+absl::Status SetParameter(MoELayer& layer, std::string_view name,
+                          const std::vector<float>& values) {
+  MOE_ASSIGN_OR_RETURN(Parameter* const parameter,
+                       layer.parameters().Find(name));
+  Context context(1);
+  return parameter->Assign(context, values);
+}
+
+std::vector<float> NormalValues(int64_t count, uint64_t seed) {
+  const RandomKey key(seed);
+  std::vector<float> values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = key.Normal(i);
+  return values;
+}
+
+Context PoisonedContext(int threads) {
+  constexpr int64_t kBytes = 1 << 20;
+  Context context(threads);
+  // The first round makes the arena grow to a block that it then keeps.
+  for (int round = 0; round < 2; ++round) {
+    const Arena::Scope scope(context.scratch());
+    std::ranges::fill(context.scratch().Allocate<uint8_t>(kBytes), 0xFF);
+  }
+  return context;
+}
+
+absl::StatusOr<Outcome> RunBothPasses(const MoELayer& layer,
+                                      const Sample& sample, int threads) {
+  Context context = PoisonedContext(threads);
+  Operand x(sample, sample.x);
+  Operand y(sample);
+  Batch batch = sample.View();
+  batch.x = x.View();
+  const Routing replay = sample.replay ? Routing(*sample.replay) : Routing();
+  if (sample.replay) batch.replay = &replay;
+  Cache cache;
+  MOE_RETURN_IF_ERROR(layer.Forward(context, batch, y.View(), &cache));
+
+  Outcome outcome{.width = sample.width,
+                  .y = y.ToFloats(),
+                  .routing = OwnedRouting(cache.routing()),
+                  .choices = OwnedRouting(cache.choices())};
+  Gradients gradients;
+  const ParameterSet& parameters = layer.parameters();
+  for (int64_t i = 0; i < parameters.size(); ++i) {
+    const ParameterSpec& spec = parameters[i].spec();
+    if (!spec.trainable) continue;
+    std::vector<float>& memory = outcome.gradients[spec.name];
+    memory.assign(spec.size(), NAN);
+    gradients.Track(parameters[i], memory.data());
+  }
+  Operand grad_y(sample, sample.grad_y);
+  Operand grad_x(sample);
+  MOE_RETURN_IF_ERROR(
+      layer.Backward(context, cache, grad_y.View(), grad_x.View(), gradients));
+  // Reading writes the zeros of a gradient that backward did not reach.
+  for (int64_t i = 0; i < parameters.size(); ++i) gradients.Of(parameters[i]);
+  outcome.grad_x = grad_x.ToFloats();
+  return outcome;
+}
+
+absl::Status Compare(std::string_view name, std::span<const float> got,
+                     std::span<const float> expected, double tolerance) {
+  if (got.size() != expected.size()) {
+    return Invalid(name, " has ", got.size(), " values, not ", expected.size());
+  }
+  float largest = 0;
+  for (const float value : expected) {
+    largest = std::max(largest, std::abs(value));
+  }
+  for (size_t i = 0; i < got.size(); ++i) {
+    if (std::abs(got[i] - expected[i]) <= tolerance * largest) continue;
+    return Invalid(absl::StrFormat(
+        "element %d of %s is %.9g, not %.9g (the largest is %g)", i, name,
+        got[i], expected[i], largest));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Compare(const Outcome& got, const Outcome& expected,
+                     double tolerance, Upto upto) {
+  MOE_RETURN_IF_ERROR(CompareExperts(got.routing, expected.routing));
+  MOE_RETURN_IF_ERROR(Compare("the gate weights", got.routing.weights,
+                              expected.routing.weights, tolerance));
+  MOE_RETURN_IF_ERROR(Compare("the output", got.y, expected.y, tolerance));
+  if (upto == Upto::kOutput) return absl::OkStatus();
+  MOE_RETURN_IF_ERROR(
+      Compare("the input's gradient", got.grad_x, expected.grad_x, tolerance));
+  if (upto == Upto::kInputGradient) return absl::OkStatus();
+  for (const auto& [name, gradient] : expected.gradients) {
+    MOE_RETURN_IF_ERROR(Compare("the gradient of " + name,
+                                got.gradients.at(name), gradient, tolerance));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SlopeCheck::Run(std::string_view name,
+                             std::span<const float> gradient,
+                             Loss loss_at) const {
+  // Along a normal direction, the slope's error is about the norm of the
+  // gradient's error. Two directions rarely both hide it.
+  constexpr int kDirections = 2;
+  const double norm = std::sqrt(std::inner_product(
+      gradient.begin(), gradient.end(), gradient.begin(), 0.0));
+  for (int i = 0; i < kDirections; ++i) {
+    const std::vector<float> direction =
+        NormalValues(std::ssize(gradient), RandomKey().Split(name).Bits(i));
+    const double claimed = std::inner_product(gradient.begin(), gradient.end(),
+                                              direction.begin(), 0.0);
+    const double ahead = loss_at(direction, step);
+    const double measured = (ahead - loss_at(direction, -step)) / (2 * step);
+    if (std::abs(claimed - measured) <= tolerance * norm + slack) continue;
+    return Invalid("the gradient of ", name, " (of norm ", norm,
+                   ") gives a slope of ", claimed,
+                   ", but finite differences give ", measured);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace moe::kit

@@ -1,0 +1,109 @@
+// Loading plugins from files, and the conformance checks on broken ones.
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "moe/plugin/loader.h"
+#include "moe/plugin/router.h"
+#include "tests/kit/conformance.h"
+#include "tests/kit/matchers.h"
+#include "tests/kit/trial.h"
+
+namespace moe::kit {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fs::path kFolder = "tests/plugins";
+
+TEST(Loader, RefusesWhatIsNotAWholeLibrary) {
+  const fs::path path = fs::path(::testing::TempDir()) / "plugin.so";
+  EXPECT_REFUSED(LoadPlugin(path), "plugin.so: No such file");
+  EXPECT_REFUSED(LoadPlugin(kFolder), "directory");
+  std::ofstream(path) << "int main() {}\n";
+  EXPECT_REFUSED(LoadPlugin(path), "plugin.so: cannot load it");
+  std::ofstream(path) << std::ifstream(kFolder / "flawed.so").rdbuf();
+  fs::resize_file(path, fs::file_size(path) / 8);
+  EXPECT_REFUSED(LoadPlugin(path), "cut short");
+}
+
+TEST(Loader, RefusesAnotherInterfaceVersion) {
+  EXPECT_REFUSED(
+      LoadPlugin(kFolder / "outdated.so"),
+      "outdated.so: it was built for interface version 0123456789ab");
+}
+
+TEST(Loader, RefusesAFileThatRegistersNothing) {
+  EXPECT_REFUSED(LoadPlugin(kFolder / "empty.so"), "registers no router");
+}
+
+TEST(Loader, RefusesATakenNameAndThenAddsNothing) {
+  const Registry<Router>& routers = Registry<Router>::Global();
+  const auto before = routers.Names();
+  EXPECT_REFUSED(LoadPlugin(kFolder / "clashing.so"),
+                 "there is already a router named");
+  EXPECT_EQ(routers.Names(), before);
+  EXPECT_OK(routers.Find("hash"));
+}
+
+TEST(Loader, TakesABareFileNameAndTheSameFileTwice) {
+  const fs::path home = fs::current_path();
+  fs::current_path(kFolder);
+  EXPECT_OK(LoadPlugin("flawed.so"));
+  fs::current_path(home);
+  EXPECT_OK(LoadPlugin(kFolder / "flawed.so"));
+  EXPECT_OK(Registry<Router>::Global().Find("flawed"));
+}
+
+// What the checks have to say of a flaw, one line each.
+std::string Complaints(std::string_view section, std::string_view flaw) {
+  EXPECT_OK(LoadPlugin(kFolder / "flawed.so"));
+  const LayerConfig config =
+      ConfigWith(kSmallLayer, absl::StrCat(R"({")", section,
+                                           R"(": {"type": "flawed", "flaw": ")",
+                                           flaw, R"("}})"))
+          .value();
+  std::string complaints;
+  for (const ConformanceCheck& check : ConformanceChecks()) {
+    if (const absl::Status status = check.run(config); !status.ok()) {
+      absl::StrAppend(&complaints, check.name, ": ", status.message(), "\n");
+    }
+  }
+  return complaints;
+}
+
+TEST(Conformance, AcceptsCorrectPluginsFromAFile) {
+  EXPECT_EQ(Complaints("router", "none"), "");
+  EXPECT_EQ(Complaints("experts", "none"), "");
+}
+
+TEST(Conformance, SaysWhatIsWrongWithABrokenPlugin) {
+  struct Case {
+    const char* section;
+    const char* flaw;
+    const char* complaint;
+  };
+  for (const auto& [section, flaw, complaint] : {
+           Case{"router", "bad_id",
+                "the router \"flawed\": token 0 goes to expert 6, but"},
+           {"router", "repeats", "token 0 goes to expert 0 twice"},
+           {"router", "counts_calls", "a second run differs"},
+           {"router", "peeks", "a token depends on the others"},
+           {"router", "hides_nan", "has NaN, but its output hides that"},
+           {"router", "spreads_nan", "NaN spreads to other tokens"},
+           {"router", "wrong_slope", "the gradient of router.weight"},
+           {"router", "unsaved_state", "keep all state in buffers"},
+           {"router", "divides_by_zero", "no tokens spoils router.mean_load"},
+           {"experts", "stops_half_way", "the gradient of experts.up"},
+           {"experts", "assumes_a_backend", "eigen disagrees with highway"},
+       }) {
+    EXPECT_THAT(Complaints(section, flaw), ::testing::HasSubstr(complaint))
+        << flaw;
+  }
+}
+
+}  // namespace
+}  // namespace moe::kit
