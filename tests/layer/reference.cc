@@ -210,24 +210,26 @@ class Model {
                     network.Hidden(Multiply(network.name + first, expert, x)));
   }
 
-  Vector RoutedOutput(int64_t token, Vector x) const {
+  Vector RoutedOutput(int64_t token, const Vector& x) const {
     const ExpertsConfig& experts = config_.experts;
-    if (experts.latent > 0) x = Multiply("experts.latent_down", 0, x);
+    const bool latent = experts.latent > 0;
+    const Vector inner = latent ? Multiply("experts.latent_down", 0, x) : x;
     const Vector weights = Weights(token);
     Vector y(x.size());
+    Vector sum(inner.size());
     for (size_t k = 0; k < weights.size(); ++k) {
       const int32_t expert = routing_.ExpertsOf(token)[k];
       if (expert >= experts.count) {
         AddTo(y, weights[k], x);
       } else if (experts.weigh_input) {
-        Vector weighed(x.size());
-        AddTo(weighed, weights[k], x);
-        AddTo(y, 1, Run(routed_, expert, weighed));
+        Vector weighed(inner.size());
+        AddTo(weighed, weights[k], inner);
+        AddTo(sum, 1, Run(routed_, expert, weighed));
       } else {
-        AddTo(y, weights[k], Run(routed_, expert, x));
+        AddTo(sum, weights[k], Run(routed_, expert, inner));
       }
     }
-    if (experts.latent > 0) y = Multiply("experts.latent_up", 0, y);
+    AddTo(y, 1, latent ? Multiply("experts.latent_up", 0, sum) : sum);
     if (experts.output_bias) AddTo(y, 1, values_.at("experts.output_bias"));
     return y;
   }
