@@ -55,7 +55,15 @@ absl::Status Set(const Flag& flag, std::string_view value) {
   if (value.empty()) {
     return UsageError(absl::StrCat(Spelling(flag), " needs a value"));
   }
-  if (Parse(flag, value)) return absl::OkStatus();
+  // A list that starts empty grows each time that its flag is given.
+  const absl::CommandLineFlag& handle = flag.handle();
+  const bool grows = handle.IsOfType<std::vector<std::string>>() &&
+                     handle.DefaultValue().empty() &&
+                     !handle.CurrentValue().empty();
+  if (Parse(flag,
+            absl::StrCat(grows ? handle.CurrentValue() + "," : "", value))) {
+    return absl::OkStatus();
+  }
   return UsageError(
       absl::StrCat(Spelling(flag), " cannot be \"", value, "\"; it is ",
                    flag.help.empty() ? flag.handle().Help() : flag.help));

@@ -12,12 +12,17 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/flags/declare.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/names.h"
+#include "moe/plugin/loader.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/command.h"
 #include "tools/cli/text.h"
+
+// Every subcommand has it.
+ABSL_DECLARE_FLAG(std::vector<std::string>, plugin);
 
 namespace moe::cli {
 namespace {
@@ -62,6 +67,9 @@ absl::Status Dispatch(std::span<const std::string> arguments) {
   MOE_ASSIGN_OR_RETURN(const std::string operand,
                        ApplyArguments(*command, arguments.subspan(1)));
   ReturnToUsersFolder();
+  for (const std::string& file : absl::GetFlag(FLAGS_plugin)) {
+    MOE_RETURN_IF_ERROR(LoadPlugin(file));
+  }
   return command->run(operand);
 }
 

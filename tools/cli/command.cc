@@ -8,6 +8,9 @@
 
 #include "absl/base/no_destructor.h"
 
+ABSL_FLAG(std::vector<std::string>, plugin, {},
+          "a library of routers, experts or backends to load; may be repeated");
+
 namespace moe::cli {
 namespace {
 
@@ -21,6 +24,7 @@ std::vector<Command>& Registered() {
 }  // namespace
 
 bool RegisterCommand(Command command) {
+  command.flags.emplace_back(FLAGS_plugin, "FILE.so");
   std::vector<Command>& commands = Registered();
   const auto place =
       std::ranges::upper_bound(commands, command.name, {}, &Command::name);
