@@ -81,19 +81,20 @@ std::string Explain(const Flag& flag) {
 
 }  // namespace
 
-absl::StatusOr<std::string> ApplyArguments(
+absl::StatusOr<std::vector<std::string>> ApplyArguments(
     const Command& command, std::span<const std::string> arguments) {
   RestoreDefaults();
-  std::string operand;
+  std::vector<std::string> operands;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const std::string_view argument = arguments[i];
     if (!absl::StartsWith(argument, "-")) {
-      if (command.operand.empty() || !operand.empty()) {
+      if (command.operand.empty() ||
+          (!operands.empty() && command.run_many == nullptr)) {
         return UsageError(absl::StrCat("unexpected argument \"", argument,
                                        "\"; see moe ", command.name,
                                        " --help"));
       }
-      operand = argument;
+      operands.emplace_back(argument);
       continue;
     }
     const size_t equals = argument.find('=');
@@ -110,7 +111,7 @@ absl::StatusOr<std::string> ApplyArguments(
     }
     MOE_RETURN_IF_ERROR(Set(flag, value));
   }
-  return operand;
+  return operands;
 }
 
 std::string Help() {

@@ -7,15 +7,16 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "tools/cli/command.h"
 
 namespace moe::cli {
 
-// Sets the flags and returns the operand. `arguments` follow the command's
+// Sets the flags and returns the operands. `arguments` follow the command's
 // name.
-absl::StatusOr<std::string> ApplyArguments(
+absl::StatusOr<std::vector<std::string>> ApplyArguments(
     const Command& command, std::span<const std::string> arguments);
 
 std::string Help();

@@ -64,13 +64,14 @@ absl::Status Dispatch(std::span<const std::string> arguments) {
     absl::PrintF("%s", Help(*command));
     return absl::OkStatus();
   }
-  MOE_ASSIGN_OR_RETURN(const std::string operand,
+  MOE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
                        ApplyArguments(*command, arguments.subspan(1)));
   ReturnToUsersFolder();
   for (const std::string& file : absl::GetFlag(FLAGS_plugin)) {
     MOE_RETURN_IF_ERROR(LoadPlugin(file));
   }
-  return command->run(operand);
+  if (command->run_many != nullptr) return command->run_many(operands);
+  return command->run(operands.empty() ? "" : operands.front());
 }
 
 absl::Status CatchAll(std::span<const std::string> arguments) {

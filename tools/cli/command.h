@@ -65,6 +65,8 @@ struct Command {
   // Gets the operand, or an empty string. Prints its results to stdout. The
   // frame prints the error, and exits with 1, or with 2 for a UsageError.
   absl::Status (*run)(const std::string& operand);
+  // In place of `run`, for any number of operands.
+  absl::Status (*run_many)(std::span<const std::string> operands) = nullptr;
 };
 
 bool RegisterCommand(Command command);

@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# `moe train` and `moe compare`, as a user runs them.
+set -euo pipefail
+moe=$(realpath "$1")
+cd "$TEST_TMPDIR"
+
+fail() {
+  echo "line ${BASH_LINENO[-2]}: $*" >&2
+  cat out err >&2
+  exit 1
+}
+
+# expect STATUS TEXT ARGUMENT...: moe exits with STATUS, and its output or its one line of error has TEXT.
+expect() {
+  local status=0
+  "$moe" "${@:3}" >out 2>err || status=$?
+  [[ $status == "$1" ]] || fail "exit status $status, not $1"
+  [[ $(wc -l <err) == $((status > 0)) ]] || fail "wrong number of lines on stderr"
+  grep -qF -- "$2" out err || fail "no \"$2\""
+}
+
+same() { cmp "$1" "$2" || fail "$1 and $2 differ"; }
+
+seq 5000 >text
+small=(--text text --batch 2)
+
+# Resuming gives the same bits, also when the first command is repeated with --resume.
+tuned=("${small[@]}" --router noisy_top_k --weights bf16 --learning-rate 0.003 --z-loss 0.01 --seed 7)
+expect 0 "Lifetime load of layer 1" train "${tuned[@]}" --steps 20 --save whole --threads 1
+expect 0 "Saved part" train "${tuned[@]}" --steps 7 --save part --threads 2
+expect 0 "8 to 20" train "${tuned[@]}" --steps 20 --resume part --save again
+expect 0 "8 to 20" train --resume part --steps 20
+same whole part
+same whole again
+expect 0 "at step 20 already" train --resume part
+expect 0 noisy_top_k inspect whole
+expect 0 "layer 1" run --model whole --layer 1
+
+# Ctrl-C saves first, even with no --save. Job control keeps bash from making the job ignore it.
+set -m
+"$moe" train "${small[@]}" --steps 1000000000 >running 2>err &
+until grep -qs "held-out loss" running; do sleep 0.05; done
+kill -INT $!
+wait $! && fail "an interrupted run succeeded"
+[[ $? == 1 ]] || fail "an interrupted run must exit with 1"
+set +m
+saved=$(echo moe-train-*.safetensors)
+steps=$((${saved//[^0-9]/} + 3))
+expect 0 Saved train --resume "$saved" --steps $steps
+expect 0 Saved train "${small[@]}" --steps $steps --save unbroken
+same "$saved" unbroken
+
+# Failures leave a good checkpoint alone.
+expect 1 "part was not touched" train --resume part --steps 40 --learning-rate 1e30 --save-every 1
+expect 1 diverged train --resume part --steps 21 --learning-rate 1e30 --clip 0
+expect 1 diverged train --resume part --steps 21 --learning-rate 1000
+(ulimit -f 64 && expect 1 "part was not touched" train --resume part --steps 22)
+expect 2 "cannot change the model: its layers is 2" train --resume part --steps 30 --layers 3
+expect 2 "cannot change the model: its router" train --resume part --steps 30 --router hash
+expect 2 "which is an input" train "${small[@]}" --save text
+echo more >>text
+expect 1 "has changed" train --resume part --steps 30
+same whole part
+expect 0 "21 to 22" train --resume part --steps 22 --text text
+
+echo short >tiny
+expect 1 "tiny: has 6 bytes" train --text tiny
+expect 1 missing train --text missing
+expect 1 no/such/folder train --save no/such/folder/run
+expect 1 text train --resume text
+expect 1 "cannot train experts.gate_up" train --weights int8
+expect 2 "--steps is 0" train --steps 0
+expect 2 "--learning-rate is nan" train --learning-rate nan
+
+quick=("${small[@]}" --steps 3 --seeds 2)
+expect 0 "* expert_choice looks at later tokens in training," compare "${quick[@]}" --report page.html
+grep -q "<svg" page.html || fail "the report has no chart"
+echo '{"d_model": 16, "router": {"top_k": 1}, "experts": {"count": 3, "hidden": 8}}' >mine.json
+expect 0 '"name":"mine.json"' compare mine.json hash "${quick[@]}" --json
+[[ $(grep -c '^{.*"held_out_loss_spread":.*}$' out) == 2 ]] || fail "not one object a line"
+expect 1 diverged compare hash "${quick[@]}" --learning-rate 1e30
+expect 2 'did you mean "sinkhorn"' compare sinkhon
+expect 1 absent.json compare absent.json
+expect 2 "which is an input" compare mine.json --report mine.json

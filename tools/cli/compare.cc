@@ -1,0 +1,195 @@
+// `moe compare`: trains several routers alike, and prints how they did.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "moe/base/status.h"
+#include "moe/config/json.h"
+#include "moe/io/output_file.h"
+#include "tools/cli/command.h"
+#include "tools/cli/common_flags.h"
+#include "tools/cli/interrupt_watch.h"
+#include "tools/cli/progress_bar.h"
+#include "tools/cli/text.h"
+#include "tools/cli/training_flags.h"
+#include "tools/training/comparison.h"
+#include "tools/training/comparison_table.h"
+#include "tools/training/report.h"
+
+ABSL_FLAG(std::optional<int64_t>, seeds, std::nullopt,
+          "the number of runs of each router (default: 3)");
+ABSL_FLAG(std::optional<int64_t>, nodes, std::nullopt,
+          "the number of nodes that the experts are taken to lie on (default: "
+          "the first node_groups among the configs, or else 4)");
+ABSL_FLAG(std::string, report, "", "an HTML page to write, with charts");
+
+namespace moe::cli {
+namespace {
+
+constexpr int64_t kDefaultSteps = 500;
+constexpr int64_t kDefaultSeeds = 3;
+constexpr int64_t kMostSeeds = 1000;
+constexpr int64_t kDefaultNodes = 4;
+
+// `name` is that of a router or else of a config file.
+absl::StatusOr<LayerConfig> ConfigNamed(const std::string& name) {
+  const absl::Status router = Registry<Router>::Global().Find(name).status();
+  if (router.ok()) return SmallLayerConfig(name);
+  absl::StatusOr<LayerConfig> config = LayerConfig::FromFile(name);
+  if (absl::IsNotFound(config.status()) &&
+      name.find_first_of("./") == std::string::npos) {
+    return UsageError(router.message());
+  }
+  return config;
+}
+
+absl::StatusOr<std::vector<Candidate>> ChooseCandidates(
+    std::span<const std::string> operands) {
+  const std::vector<std::string> routers = Registry<Router>::Global().Names();
+  std::vector<Candidate> candidates;
+  for (const std::string& name : operands.empty() ? routers : operands) {
+    MOE_ASSIGN_OR_RETURN(const LayerConfig written, ConfigNamed(name));
+    const absl::StatusOr<LayerConfig> config = WithFlags(written);
+    if (IsUsageError(config.status())) return config.status();
+    // A router that does not suit the built-in layer gets a row that says so.
+    if (!operands.empty()) MOE_RETURN_IF_ERROR(Within(name, config.status()));
+    candidates.push_back({Printable(name), config.value_or(written)});
+  }
+  return candidates;
+}
+
+int64_t NodesOf(std::span<const Candidate> candidates) {
+  for (const Candidate& candidate : candidates) {
+    const Json::Value& groups = candidate.layer.router.options["node_groups"];
+    if (groups.isInt() && groups.asInt() > 1) return groups.asInt();
+  }
+  return kDefaultNodes;
+}
+
+absl::StatusOr<ComparisonPlan> ChoosePlan(
+    std::span<const std::string> operands) {
+  ComparisonPlan plan;
+  MOE_ASSIGN_OR_RETURN(plan.candidates, ChooseCandidates(operands));
+  MOE_ASSIGN_OR_RETURN(plan.settings,
+                       WithTrainingFlags({plan.candidates.front().layer}));
+  MOE_ASSIGN_OR_RETURN(plan.steps,
+                       CountFlag(FLAGS_steps, kDefaultSteps, kMostSteps));
+  MOE_ASSIGN_OR_RETURN(plan.seeds,
+                       CountFlag(FLAGS_seeds, kDefaultSeeds, kMostSeeds));
+  MOE_ASSIGN_OR_RETURN(
+      plan.nodes,
+      CountFlag(FLAGS_nodes, NodesOf(plan.candidates), kMostExperts));
+  return plan;
+}
+
+absl::Status CheckReportPath(const std::string& report,
+                             std::span<const std::string> configs) {
+  if (report.empty()) return absl::OkStatus();
+  MOE_RETURN_IF_ERROR(RefuseOverwriting(report, absl::GetFlag(FLAGS_text)));
+  for (const std::string& config : configs) {
+    MOE_RETURN_IF_ERROR(RefuseOverwriting(report, config));
+  }
+  return CheckWritable(report);
+}
+
+// The characters of UTF-8 text.
+size_t Columns(std::string_view text) {
+  return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
+}
+
+void PrintTable(const Comparison& comparison) {
+  absl::PrintF("%s\n\n", Printable(DescribeBudget(comparison)));
+  const std::vector<std::vector<std::string>> rows = TableCells(comparison);
+  std::vector<size_t> widths(rows.front().size());
+  for (const std::vector<std::string>& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], Columns(row[i]));
+    }
+  }
+  for (const std::vector<std::string>& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string gap(widths[i] - Columns(row[i]), ' ');
+      line += i == 0 ? row[i] + gap : absl::StrCat("  ", gap, row[i]);
+    }
+    absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(line));
+  }
+  std::string_view gap = "\n";
+  for (const std::string& note : TableNotes(comparison)) {
+    absl::PrintF("%s%s\n", std::exchange(gap, ""), Printable(note));
+  }
+}
+
+absl::StatusOr<Comparison> RunWithProgress(const ComparisonPlan& plan,
+                                           const Corpus& corpus) {
+  const InterruptWatch watch;
+  Context context(plan.settings.layer.backend.threads);
+  ProgressBar bar("training",
+                  std::ssize(plan.candidates) * plan.seeds * plan.steps);
+  return Compare(context, plan, corpus,
+                 [&](const Candidate& candidate, int64_t steps_done) {
+                   bar.Update(steps_done, candidate.name);
+                   return !watch.interrupted();
+                 });
+}
+
+absl::Status CompareRouters(std::span<const std::string> operands) {
+  MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan, ChoosePlan(operands));
+  MOE_ASSIGN_OR_RETURN(const Corpus corpus,
+                       OpenCorpus(absl::GetFlag(FLAGS_text)));
+  const std::string report = absl::GetFlag(FLAGS_report);
+  MOE_RETURN_IF_ERROR(CheckReportPath(report, operands));
+  MOE_ASSIGN_OR_RETURN(const Comparison comparison,
+                       RunWithProgress(plan, corpus));
+  if (absl::GetFlag(FLAGS_json)) {
+    for (const Outcome& outcome : comparison.outcomes) {
+      absl::PrintF("%s\n", ToJsonText(ToJson(outcome)));
+    }
+  } else {
+    PrintTable(comparison);
+  }
+  if (!report.empty()) {
+    MOE_RETURN_IF_ERROR(WriteFile(report, ReportPage(comparison)));
+  }
+  const Outcome& last = comparison.outcomes.back();
+  return Within(last.candidate.name + " failed", last.status);
+}
+
+// The operands take the place of --router.
+std::vector<Flag> CompareFlags(std::vector<Flag> own) {
+  std::vector<Flag> flags = OverrideFlags(std::move(own));
+  std::erase_if(flags,
+                [](const Flag& flag) { return flag.flag == &FLAGS_router; });
+  return flags;
+}
+
+}  // namespace
+
+MOE_REGISTER_COMMAND({
+    .name = "compare",
+    .summary = "trains several routers on the same data and compares them",
+    .details = "Each CONFIG is a layer's config file, or the name of a router "
+               "for the\n"
+               "built-in layer. With none, every router is trained.",
+    .operand = "[CONFIG...]",
+    .flags = CompareFlags(TrainingFlags(
+        {{FLAGS_seeds, "N"},
+         {FLAGS_report, "FILE"},
+         {FLAGS_json, "", "print one JSON object a line, instead of the table"},
+         {FLAGS_steps, "N", "the number of steps in each run (default: 500)"},
+         {FLAGS_nodes, "N"}})),
+    .run_many = CompareRouters,
+});
+
+}  // namespace moe::cli
