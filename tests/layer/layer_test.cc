@@ -206,6 +206,37 @@ TEST_P(EachBackend, AddressesRowsBeyondTwoToTheThirtyTwoElements) {
             compact.gradients.at("experts.down"));
 }
 
+// Needs 3.5 GB, so it runs only with --gtest_also_run_disabled_tests.
+TEST_P(EachBackend, DISABLED_AddressesWeightsBeyondTwoToTheThirtyTwo) {
+  constexpr int32_t kLast = 2049;
+  LayerConfig config = Small(R"({"d_model": 1024, "router": {"top_k": 1},
+      "experts": {"count": 1, "hidden": 1024, "weights": "int4"}})");
+  const MoELayer one = Layer(config);
+  config = one.config();
+  config.experts.count = kLast + 1;
+  const auto copy_to_last = [&](Context& context, Parameter& to) {
+    const Parameter& from = **one.parameters().Find(to.spec().name);
+    return to.WriteEncoded(context, [&](RowRange rows, uint32_t* words, int) {
+      std::fill_n(words, rows.count * to.spec().row_words(), 0);
+      if (rows.group == kLast) {
+        from.ReadEncoded({0, rows.first, rows.count}, words);
+      }
+      return absl::OkStatus();
+    });
+  };
+  const Floats x = NormalValues(1024, 1);
+  const auto output = [&](const MoELayer& layer, int32_t expert) {
+    Floats y(1024);
+    EXPECT_OK(layer.RunExperts(
+        context_, {x.data(), 1, 1024},
+        OwnedRouting::FromTopK(1, {&expert, 1}, Floats{1}).value(),
+        {y.data(), 1, 1024}));
+    return y;
+  };
+  EXPECT_EQ(output(MoELayer::Create(config, copy_to_last).value(), kLast),
+            output(one, 0));
+}
+
 TEST_P(EachBackend, GivesAnEmptyExpertZerosOrLeavesItsGradientAlone) {
   const MoELayer layer = Layer(R"({"experts": {"count": 4, "bias": true}})");
   const OwnedRouting routing =
