@@ -7,8 +7,9 @@
 namespace moe {
 
 void HostParameter::ReadEncoded(RowRange range, uint32_t* words) const {
-  std::memcpy(words, Start(range),
-              range.count * spec().row_words() * sizeof *words);
+  // A source that reads its own range passes this very memory.
+  std::memmove(words, Start(range),
+               range.count * spec().row_words() * sizeof *words);
 }
 
 absl::Status HostParameter::Store(Context& context, EncodedRows source) {

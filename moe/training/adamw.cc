@@ -20,7 +20,7 @@
 namespace moe {
 namespace {
 
-// A step walks the gradient and the three arrays side by side. Each array
+// A step walks the gradient and the arrays side by side. Each array
 // starts this many floats further into a page than the last, so that they do
 // not compete for the same cache sets.
 constexpr int64_t kStagger = 272;
@@ -117,22 +117,19 @@ float* AdamWState::Start(Array array) const {
   return arrays_.As<float>() + ArrayOffset(parameter_->spec().size(), array);
 }
 
-std::span<const float> AdamWState::values(Array array) const {
-  if (arrays_.bytes() == 0) return {};
-  return {Start(array), static_cast<size_t>(parameter_->spec().size())};
-}
-
-std::span<float> AdamWState::mutable_values(Array array) {
+std::span<float> AdamWState::View(Array array) const {
+  if (arrays_.bytes() == 0 || (array == kMasterWeights && !has_master()))
+    return {};
   return {Start(array), static_cast<size_t>(parameter_->spec().size())};
 }
 
 absl::Status AdamWState::Prepare(Context& context) {
-  if (master_is_current()) return absl::OkStatus();
+  if (version_ == parameter_->version()) return absl::OkStatus();
   const ParameterSpec& spec = parameter_->spec();
-  const bool fresh = arrays_.bytes() == 0;
   MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
-    if (fresh) {
-      arrays_ = Buffer(ArrayOffset(spec.size(), kArrays) * SizeOf(DType::kF32));
+    if (arrays_.bytes() == 0) {
+      const Array end = has_master() ? kArrays : kMasterWeights;
+      arrays_ = Buffer(ArrayOffset(spec.size(), end) * SizeOf(DType::kF32));
     }
     const int64_t group_size = spec.rows() * spec.cols();
     return context.TryTasks(spec.groups(), [&](int64_t group, int) {
@@ -141,8 +138,10 @@ absl::Status AdamWState::Prepare(Context& context) {
         std::fill_n(Start(kFirstMoment) + first, group_size, 0.0F);
         std::fill_n(Start(kSecondMoment) + first, group_size, 0.0F);
       }
-      parameter_->ReadFloats({group, 0, spec.rows()},
-                             Start(kMasterWeights) + first);
+      if (has_master()) {
+        parameter_->ReadFloats({group, 0, spec.rows()},
+                               Start(kMasterWeights) + first);
+      }
       return absl::OkStatus();
     });
   }));
@@ -155,12 +154,19 @@ absl::Status AdamWState::Step(Context& context, const AdamWOptions& options,
                               float gradient_scale) {
   const ParameterSpec& spec = parameter_->spec();
   const AdamWStep step = Coefficients(options, ++steps_, gradient_scale);
-  const AdamWArrays arrays = {gradient.data(), Start(kMasterWeights),
-                              Start(kFirstMoment), Start(kSecondMoment)};
   const auto update = [&](RowRange range, DType type, void* rows) {
-    const int64_t row = range.group * spec.rows() + range.first;
-    ApplyAdamW(step, arrays + row * spec.cols(), range.count * spec.cols(),
-               type, rows);
+    const int64_t first =
+        (range.group * spec.rows() + range.first) * spec.cols();
+    // Reading back the rows that are about to be written is as fast as keeping
+    // a second copy of them.
+    if (!has_master())
+      parameter_->ReadEncoded(range, static_cast<uint32_t*>(rows));
+    float* weights = has_master() ? Start(kMasterWeights) + first
+                                  : static_cast<float*>(rows);
+    ApplyAdamW(step,
+               {&gradient[first], weights, Start(kFirstMoment) + first,
+                Start(kSecondMoment) + first},
+               range.count * spec.cols(), type, rows);
     return absl::OkStatus();
   };
   // Rows of bf16 with no padding are stored by the update's own loop, as are

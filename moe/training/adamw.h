@@ -1,6 +1,6 @@
 // AdamW as in torch.optim.AdamW, for the parameters of one ParameterSet, and
-// their gradients. It keeps f32 master weights, so steps too small for bf16
-// still add up. A step is one pass over memory, which also refreshes the
+// their gradients. For 16-bit weights it keeps f32 master weights, so that
+// small steps add up. A step is one pass over memory, which also refreshes the
 // backend's packed weights, and has the same bits for any number of threads.
 //
 // An expert that got no token has a gradient of zero, and still decays and
@@ -35,20 +35,23 @@ struct AdamWOptions {
   double weight_decay = 0.01;
 };
 
-// What AdamW keeps for one parameter: three f32 arrays of its shape.
+// What AdamW keeps for one parameter: f32 arrays of its shape.
 class AdamWState {
  public:
-  enum Array : uint8_t { kMasterWeights, kFirstMoment, kSecondMoment, kArrays };
+  enum Array : uint8_t { kFirstMoment, kSecondMoment, kMasterWeights, kArrays };
 
   explicit AdamWState(Parameter& parameter) : parameter_(&parameter) {}
 
   Parameter& parameter() const { return *parameter_; }
   int64_t steps() const { return steps_; }
-  // Empty before the first step.
-  std::span<const float> values(Array array) const;
-  // False once somebody else has written the parameter. The next step then
-  // starts from the parameter's values.
-  bool master_is_current() const { return version_ == parameter_->version(); }
+  // Empty before the first step. An f32 parameter is its own master weights,
+  // and that array stays empty.
+  std::span<const float> values(Array array) const { return View(array); }
+  // False if there are none, or once somebody else has written the parameter.
+  // The next step then starts from the parameter's values.
+  bool master_is_current() const {
+    return has_master() && version_ == parameter_->version();
+  }
 
   // Allocates the arrays and brings the master weights up to date.
   absl::Status Prepare(Context& context);
@@ -58,10 +61,15 @@ class AdamWState {
 
   // To resume: after Prepare(), set the steps and fill the arrays.
   void set_steps(int64_t steps) { steps_ = steps; }
-  std::span<float> mutable_values(Array array);
+  std::span<float> mutable_values(Array array) { return View(array); }
 
  private:
+  bool has_master() const {
+    return parameter_->spec().format.type != Format::Type::kF32;
+  }
   float* Start(Array array) const;
+  // The array, or nothing if it is not kept.
+  std::span<float> View(Array array) const;
 
   Parameter* parameter_;
   Buffer arrays_;

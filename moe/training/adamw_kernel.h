@@ -24,7 +24,7 @@ struct AdamWArrays {
 };
 
 // Updates `count` values in place, and also stores the new weights at `copy`,
-// rounded to `copy_type`.
+// rounded to `copy_type`. An f32 copy may be the weights themselves.
 void ApplyAdamW(const AdamWStep& step, AdamWArrays arrays, int64_t count,
                 DType copy_type, void* copy);
 

@@ -22,7 +22,7 @@ namespace {
 
 constexpr const char* kNotesKey = "training.notes";
 constexpr std::array<const char*, AdamWState::kArrays> kArrayNames = {
-    ".master", ".first_moment", ".second_moment"};
+    ".first_moment", ".second_moment", ".master"};
 
 std::string TrainerPrefix(int64_t index) {
   return absl::StrCat("training.", index, ".");
@@ -60,16 +60,22 @@ void AddLoad(SafetensorsWriter& writer, const std::string& name,
   AddScalar(writer, name + ".tokens", load.tokens);
 }
 
+bool AllFinite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
+}
+
 absl::Status CheckFinite(const AdamWState& state) {
-  for (int array = 0; array < AdamWState::kArrays; ++array) {
-    if (!std::ranges::all_of(state.values(AdamWState::Array(array)),
-                             [](float x) { return std::isfinite(x); })) {
-      return absl::OutOfRangeError(absl::StrCat("not saved, since ",
-                                                state.parameter().spec().name,
-                                                " is not finite"));
-    }
+  const ParameterSpec& spec = state.parameter().spec();
+  bool finite = AllFinite(state.values(AdamWState::kFirstMoment)) &&
+                AllFinite(state.values(AdamWState::kSecondMoment));
+  std::vector<float> weights(spec.rows() * spec.cols());
+  for (int64_t group = 0; finite && group < spec.groups(); ++group) {
+    state.parameter().ReadFloats({group, 0, spec.rows()}, weights.data());
+    finite = AllFinite(weights);
   }
-  return absl::OkStatus();
+  if (finite) return absl::OkStatus();
+  return absl::OutOfRangeError(
+      absl::StrCat("not saved, since ", spec.name, " is not finite"));
 }
 
 // Reads the tensors under one prefix.
@@ -130,7 +136,9 @@ class Section {
     state.set_steps(steps);
     for (int array = 0; array < AdamWState::kArrays; ++array) {
       const std::string tensor = name + kArrayNames[array];
-      if (array == AdamWState::kMasterWeights && !Has(tensor)) continue;
+      if (array == AdamWState::kMasterWeights &&
+          !(state.master_is_current() && Has(tensor)))
+        continue;
       MOE_RETURN_IF_ERROR(
           Read(tensor, spec.shape,
                state.mutable_values(AdamWState::Array(array)).data()));
@@ -165,13 +173,11 @@ void CheckpointWriter::AddStates(const std::string& prefix,
     const ParameterSpec& spec = state.parameter().spec();
     const std::string name = absl::StrCat(prefix, "adamw.", spec.name);
     AddScalar(writer_, name + ".steps", state.steps());
+    status_.Update(CatchOutOfMemory([&] { return CheckFinite(state); }));
     if (state.steps() == 0) continue;
-    status_.Update(CheckFinite(state));
-    const bool master_adds_precision =
-        spec.format.type != Format::Type::kF32 && state.master_is_current();
-    for (int array = master_adds_precision ? AdamWState::kMasterWeights
-                                           : AdamWState::kFirstMoment;
-         array < AdamWState::kArrays; ++array) {
+    for (int array = 0; array < AdamWState::kArrays; ++array) {
+      if (array == AdamWState::kMasterWeights && !state.master_is_current())
+        continue;
       writer_.Add(name + kArrayNames[array], spec.shape,
                   state.values(AdamWState::Array(array)));
     }

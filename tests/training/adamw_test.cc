@@ -25,6 +25,13 @@ using ::testing::FloatNear;
 using ::testing::Optional;
 using ::testing::Pointwise;
 
+std::vector<float> PreciseWeights(const AdamWState& state) {
+  const std::span<const float> master =
+      state.values(AdamWState::kMasterWeights);
+  if (master.empty()) return state.parameter().ToFloats();
+  return {master.begin(), master.end()};
+}
+
 // One parameter and its optimizer.
 struct Lone {
   Lone(std::vector<int64_t> shape, const std::vector<float>& values,
@@ -82,7 +89,7 @@ void ExpectPyTorchsResult(const std::string& name, const AdamWOptions& options,
         }
         ASSERT_OK(lone.optimizer.Step(lone.context, options));
       }
-      EXPECT_THAT(lone.Kept(AdamWState::kMasterWeights),
+      EXPECT_THAT(PreciseWeights(lone.optimizer.states()[0]),
                   Pointwise(FloatNear(1e-6), expected))
           << target << ", " << format;
     }
@@ -122,7 +129,7 @@ TEST(AdamW, MomentsOfAnIdleExpertReachZero) {
 }
 
 TEST(AdamW, GoesOnFromWeightsThatSomebodyElseWrote) {
-  Lone lone({1}, {1});
+  Lone lone({1}, {1}, "bf16");
   ASSERT_OK(lone.optimizer.Step(lone.context, {}));
   ASSERT_OK(lone.parameter->Assign(lone.context, std::array{5.0F}));
   ASSERT_OK(lone.optimizer.Step(lone.context, {.weight_decay = 0}));
@@ -186,14 +193,31 @@ TEST(Trainer, EachBackendComputesWithTheRoundedMasterWeights) {
         Parameter* copy =
             fresh.parameters().Find(state.parameter().spec().name).value();
         EXPECT_NE(copy->ToFloats(), state.parameter().ToFloats());
-        ASSERT_OK(
-            copy->Assign(context, state.values(AdamWState::kMasterWeights)));
+        ASSERT_OK(copy->Assign(context, PreciseWeights(state)));
       }
       Example a(9, 1);
       Example b(9, 1);
       ASSERT_OK(trainer.layer().Forward(context, a.batch(), a.View(a.y)));
       ASSERT_OK(fresh.Forward(context, b.batch(), b.View(b.y)));
       EXPECT_EQ(a.y, b.y);
+    }
+  }
+}
+
+TEST(Trainer, EachBackendStepsFromTheWeightsThatItHolds) {
+  Context context(2);
+  for (const std::string& backend : Registry<Backend>::Global().Names()) {
+    LayerConfig config = TinyConfig();
+    config.backend.type = backend;
+    config.d_model = 70;  // More rows than are written at once.
+    Trainer trainer = NewTrainer(
+        config, {.adamw = {.learning_rate = 1, .weight_decay = 0.5}});
+    for (const NamedGradient& named : trainer.NamedGradients()) {
+      std::vector<float> halves = named.parameter->ToFloats();
+      for (float& value : halves) value /= 2;
+      ASSERT_OK(trainer.Step(context));
+      EXPECT_EQ(named.parameter->ToFloats(), halves)
+          << backend << ", " << named.name;
     }
   }
 }
