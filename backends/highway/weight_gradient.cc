@@ -79,7 +79,7 @@ struct WeightGradient {
     TransposeWords(workspace.grad_panel, kPanel, steps, kPanel,
                    workspace.turned, kTurnedStride);
 
-    const uint32_t* inputs[kPanel + kTileRows];
+    const uint32_t* inputs[kPanel + kSpareRows];
     float* targets[kPanel];
     float* edges[kPanel];
     int64_t outputs = 0;
@@ -91,7 +91,7 @@ struct WeightGradient {
             edges[outputs] = workspace.edge + outputs * kPanel;
           }
         });
-    std::fill_n(inputs + outputs, kTileRows, workspace.turned);
+    std::fill_n(inputs + outputs, kSpareRows, workspace.turned);
 
     Prefetcher next_inputs;
     BlockProduct block{.rows = outputs,

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "backends/highway/kernels/panel.h"
+#include "backends/highway/kernels/tiles.h"
 #include "moe/formats/format.h"
 
 namespace moe {
@@ -21,17 +22,25 @@ struct DecodeJob {
   // with scales of its own. Other formats take one.
   int pass;
   float* scales;  // Written for mxfp4.
-
-  uint32_t* out;           // [steps, strip width]
-  Prefetcher* prefetcher;  // Ticks once for each code word.
 };
 
-// Returns whether another pass is needed.
-using Decoder = bool (*)(const DecodeJob&);
+// More rows than this share one decoding, through memory.
+inline constexpr int64_t kMostFusedRows = 4;
 
-// For the best SIMD target that is enabled. Null if the stored codes already
-// are what the kernels take.
-Decoder DecoderFor(Format::Type type);
+// Both return whether another pass is needed, and tick the product's prefetcher
+// once for each code word.
+struct Decoder {
+  // For the best SIMD target that is enabled. The functions are null if the
+  // stored codes already are what the kernels take.
+  static Decoder ForThisCpu(Format::Type type);
+
+  // Stores [steps, strip width] words at `out`.
+  bool (*store)(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out);
+  // Decodes in registers and multiplies, for one to kMostFusedRows rows. The
+  // sums have the same bits as with `store`. It tells no observer.
+  bool (*multiply[kMostFusedRows])(const DecodeJob& job,
+                                   const BlockProduct& product);
+};
 
 }  // namespace moe
 

@@ -34,7 +34,7 @@ struct InputBlock {
   uint8_t high_steps[kHighSteps];
 };
 
-// Fetches the weights that come next into L2, a little at each tick, so that
+// Fetches the weights that come next, a little at each tick, so that
 // memory time hides behind compute time. They lie in runs, `pitch` apart.
 class Prefetcher {
  public:
@@ -50,15 +50,15 @@ class Prefetcher {
     if (address_ == nullptr) return;
     const auto per_tick =
         static_cast<uint32_t>(bytes + ticks - 1) / static_cast<uint32_t>(ticks);
+
     lines_ = (per_tick + kLine - 1) / kLine;
     stride_ = lines_ == 0 ? 0 : (per_tick + lines_ - 1) / lines_;
   }
 
   void Tick() {
-    for (uint32_t i = 0; i < lines_; ++i) {
-      __builtin_prefetch(address_, /*write=*/0, /*locality=*/2);
-      address_ += stride_;
-    }
+    // Not the weaker hint for L2 alone, which measured up to a fifth slower.
+    for (uint32_t i = 0; i < lines_; ++i, address_ += stride_)
+      __builtin_prefetch(address_);
     if (address_ >= run_end_) {
       address_ = run_end_ + gap_;
       run_end_ += pitch_;

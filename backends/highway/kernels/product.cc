@@ -10,6 +10,9 @@ constexpr int64_t kLineBytes =
     kPanel * sizeof(uint32_t);  // One word of each row.
 constexpr int64_t kEndless = int64_t{1} << 40;
 
+// 4 KiB: what arrives from memory during one miss, with some to spare.
+constexpr int64_t kStreamingLead = 16;
+
 // Decoding a block takes about as long as multiplying this many rows by it.
 constexpr int64_t kDecodeCostInRows = 3;
 
@@ -60,7 +63,7 @@ Product::Product(const TileKernels& kernels, const Format& format,
     : kernels_(kernels),
       format_(format),
       geometry_(format.geometry()),
-      decoder_(DecoderFor(format.type)),
+      decoder_(Decoder::ForThisCpu(format.type)),
       input_(kernels, format, depth),
       transposed_(transposed),
       depth_(RoundUp(depth, geometry_.granule)),
@@ -82,7 +85,7 @@ Product Product::Transposed(const TileKernels& kernels, const Format& format,
 void Product::Run(const ProductJob& job, Workspace& workspace,
                   const TileSink& sink) const {
   const int64_t rows = job.inputs.count;
-  for (int64_t r = 0; r < rows + kTileRows; ++r) {
+  for (int64_t r = 0; r < rows + kSpareRows; ++r) {
     workspace.input_rows[r] =
         static_cast<const uint32_t*>(job.inputs.At(std::min(r, rows - 1), 0));
   }
@@ -123,59 +126,78 @@ void Product::RunStoredBlock(const ProductJob& job, int64_t panel,
       job.matrix + (panel * row_words_ + index * block_words) * kPanel;
   const uint32_t* codes = start + geometry_.HeaderWords(weights) * kPanel;
 
-  // Stays one whole block ahead, and moves on to the next job's first panel.
-  const int64_t bytes = geometry_.Words(weights) * kLineBytes;
-  const uint32_t* ahead = start + std::min(block_words, row_words_) * kPanel;
-  const uint32_t* end = job.matrix + job.end_panel * row_words_ * kPanel;
-  Prefetcher prefetcher;
-  if (job.next_matrix != nullptr) {
-    const uint32_t* next =
-        job.next_matrix + job.first_panel * row_words_ * kPanel;
-    prefetcher = ahead >= end
-                     ? Prefetcher(next + (ahead - end), kEndless, kEndless)
-                     : Prefetcher(ahead, (end - ahead) * 4, (next - ahead) * 4);
-  } else if (ahead < end) {
-    prefetcher = Prefetcher(ahead, kEndless, kEndless);
-  }
-  const int64_t strip_bytes = bytes * kernels_.strip_width / kPanel;
-  const int64_t decode_bytes =
-      decoder_ == nullptr
-          ? 0
-          : strip_bytes * kDecodeCostInRows / (kDecodeCostInRows + block.rows);
+  // With one tile the weights are read as they arrive. With more, the first
+  // tile needs the whole block at once.
+  const bool one_tile = block.rows <= kTileRows && decoder_.store == nullptr &&
+                        kernels_.strip_width == kPanel;
+  const int64_t lead =
+      std::min(one_tile ? kStreamingLead : block_words, row_words_);
+  Prefetcher prefetcher = PrefetchFrom(job, start + lead * kPanel);
+  const int64_t strip_bytes =
+      geometry_.Words(weights) * kernels_.strip_width * 4;
 
   block.prefetcher = &prefetcher;
   block.input_block = input_.BlockWord(index);
-  block.weight_stride = decoder_ == nullptr ? kPanel : kernels_.strip_width;
-  const bool accumulate = block.accumulate;
-  for (int64_t column = 0; column < kPanel; column += kernels_.strip_width) {
-    block.column = column;
-    block.weights = decoder_ == nullptr ? codes + column : workspace.block;
-    if (geometry_.has_scale) {
-      block.column_scales = reinterpret_cast<const float*>(start) + column;
-    } else if (input_.integer()) {
-      block.column_scales = workspace.scales;
-    }
-    DecodeJob decode{
-        .side = start + (geometry_.has_scale ? kPanel : 0) + column,
-        .codes = codes + column,
-        .code_words = weights / geometry_.weights_per_word,
-        .scales = workspace.scales,
-        .out = workspace.block,
-        .prefetcher = &prefetcher};
-    for (bool more = true; more; ++decode.pass) {
-      const bool again = decode.pass > 0;
-      more = false;
-      if (decoder_ != nullptr) {
-        prefetcher.Pace(again ? 0 : decode_bytes, decode.code_words);
-        more = decoder_(decode);
-      }
-      prefetcher.Pace(again ? 0 : strip_bytes - decode_bytes, Ticks(block));
-      block.accumulate = accumulate || again;
-      block.observer =
-          !more && column + kernels_.strip_width == kPanel ? observer : nullptr;
+  for (; block.column < kPanel; block.column += kernels_.strip_width) {
+    const float* stored_scales =
+        geometry_.has_scale
+            ? reinterpret_cast<const float*>(start) + block.column
+            : nullptr;
+    block.column_scales =
+        format_.type == Format::Type::kMxfp4 ? workspace.scales : stored_scales;
+    block.observer =
+        block.column + kernels_.strip_width == kPanel ? observer : nullptr;
+    if (decoder_.store != nullptr) {
+      DecodeAndMultiply(
+          {.side = start + (geometry_.has_scale ? kPanel : 0) + block.column,
+           .codes = codes + block.column,
+           .code_words = weights / geometry_.weights_per_word,
+           .scales = workspace.scales},
+          block, strip_bytes, workspace);
+    } else {
+      block.weights = codes + block.column;
+      block.weight_stride = kPanel;
+      prefetcher.Pace(strip_bytes, Ticks(block));
       kernels_.Multiply(input_.arithmetic(), block);
     }
   }
+}
+
+Prefetcher Product::PrefetchFrom(const ProductJob& job,
+                                 const uint32_t* start) const {
+  const uint32_t* end = job.matrix + job.end_panel * row_words_ * kPanel;
+  if (job.next_matrix == nullptr)
+    return start < end ? Prefetcher(start, kEndless, kEndless) : Prefetcher();
+  const uint32_t* next =
+      job.next_matrix + job.first_panel * row_words_ * kPanel;
+  if (start >= end) return {next + (start - end), kEndless, kEndless};
+  return {start, (end - start) * 4, (next - start) * 4};
+}
+
+void Product::DecodeAndMultiply(DecodeJob decode, BlockProduct block,
+                                int64_t prefetch_bytes,
+                                Workspace& workspace) const {
+  TileObserver* const observer = block.observer;
+  const bool fused = block.rows <= kMostFusedRows;
+  if (fused && observer != nullptr) observer->Expect(0, block.rows);
+  block.weights = workspace.block;
+  block.weight_stride = kernels_.strip_width;
+  for (bool more = true; more;
+       ++decode.pass, block.accumulate = true, prefetch_bytes = 0) {
+    if (fused) {
+      block.prefetcher->Pace(prefetch_bytes, decode.code_words);
+      more = decoder_.multiply[block.rows - 1](decode, block);
+      continue;
+    }
+    const int64_t while_decoding =
+        prefetch_bytes * kDecodeCostInRows / (kDecodeCostInRows + block.rows);
+    block.prefetcher->Pace(while_decoding, decode.code_words);
+    more = decoder_.store(decode, *block.prefetcher, workspace.block);
+    block.prefetcher->Pace(prefetch_bytes - while_decoding, Ticks(block));
+    block.observer = more ? nullptr : observer;
+    kernels_.Multiply(input_.arithmetic(), block);
+  }
+  if (fused && observer != nullptr) observer->Finish(0, block.rows);
 }
 
 // The block's weights lie in a few stored panels, a run of lines in each.

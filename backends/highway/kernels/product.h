@@ -29,7 +29,7 @@ struct alignas(64) Workspace {
   uint32_t turned[kPanel * kPanel];
   float sums[kMostRows * kPanel];
   float scales[kPanel];
-  const uint32_t* input_rows[kMostRows + kTileRows];
+  const uint32_t* input_rows[kMostRows + kSpareRows];
   float* sum_rows[kMostRows];
 };
 
@@ -83,6 +83,12 @@ class Product {
   void RunTransposedBlock(const ProductJob& job, int64_t panel, int64_t first,
                           BlockProduct block, TileObserver* observer,
                           Workspace& workspace) const;
+
+  // Runs the passes over one strip, and spreads `prefetch_bytes` over them.
+  void DecodeAndMultiply(DecodeJob decode, BlockProduct block,
+                         int64_t prefetch_bytes, Workspace& workspace) const;
+  // From `start` to the end of the job, and on into the next one.
+  Prefetcher PrefetchFrom(const ProductJob& job, const uint32_t* start) const;
 
   TileKernels kernels_;
   Format format_;

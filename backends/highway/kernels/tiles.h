@@ -27,7 +27,7 @@ class TileObserver {
 // weights[s][c], for the `strip_width` columns c.
 struct BlockProduct {
   int64_t rows;
-  // Followed by kTileRows more pointers, which are only prefetched.
+  // Followed by kSpareRows more pointers, which are only prefetched.
   const uint32_t* const* inputs;
   int64_t word;
   int64_t next_word;  // Where the first rows will be read next.
@@ -49,6 +49,7 @@ struct BlockProduct {
 };
 
 inline constexpr int64_t kStepsPerTick = 4;
+inline constexpr int64_t kSpareRows = 8;
 
 // The kernels of the best SIMD target that is enabled.
 struct TileKernels {
