@@ -1,0 +1,48 @@
+// What this machine can do at best, with the threads of a context. Both
+// ceilings drift on a shared machine, so sample them between the timings that
+// they are compared with.
+
+#ifndef TOOLS_BENCH_CEILINGS_H_
+#define TOOLS_BENCH_CEILINGS_H_
+
+#include <cstdint>
+
+#include "moe/base/buffer.h"
+#include "moe/base/context.h"
+#include "moe/formats/format.h"
+
+namespace moe::bench {
+
+// Data of this size is not in any cache when its turn comes again.
+inline constexpr int64_t kBeyondCaches = int64_t{1} << 30;
+
+class Ceilings {
+ public:
+  explicit Ceilings(Context& context);
+
+  // Bytes read a second, by the fastest of several ways of reading.
+  double SampleBandwidth();
+
+  // Operations a second (two for a multiply-add), over a few milliseconds, of
+  // the instruction that multiplies `format` on this CPU, from registers alone.
+  double SamplePeak(const Format& format);
+
+ private:
+  struct Reader {
+    int64_t streams;
+    int64_t prefetch_distance;  // In bytes; 0 leaves it to the hardware.
+  };
+
+  double Sample(Reader reader);
+
+  Context& context_;
+  Buffer memory_;
+  int64_t next_slice_ = 0;
+};
+
+// The name of the SIMD target that kernels run on, such as "AVX2".
+const char* SimdTarget();
+
+}  // namespace moe::bench
+
+#endif  // TOOLS_BENCH_CEILINGS_H_

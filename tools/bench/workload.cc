@@ -1,0 +1,233 @@
+#include "tools/bench/workload.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "moe/base/buffer.h"
+#include "moe/base/random.h"
+#include "moe/base/status.h"
+#include "moe/simd/rows.h"
+#include "moe/training/trainer.h"
+#include "tools/bench/ceilings.h"
+#include "tools/bench/stopwatch.h"
+
+namespace moe::bench {
+namespace {
+
+// A layer so small that this many fit in a cache is timed from the cache.
+constexpr int64_t kMostCopies = 256;
+
+// Makes a new batch for each run.
+class Batches {
+ public:
+  Batches(const MoELayer& layer, int64_t width, const WorkloadOptions& options)
+      : experts_(layer.routed_experts()),
+        top_k_(layer.top_k()),
+        width_(width),
+        hot_share_(options.hot_share),
+        values_(options.most_tokens * width * SizeOf(DType::kF32)),
+        token_ids_(options.most_tokens) {}
+
+  Batch Next(int64_t tokens) {
+    const RandomKey key(++made_);
+    FillRandom(key, 0, 1, std::span(values_.As<float>(), tokens * width_));
+    for (int64_t t = 0; t < tokens; ++t)
+      token_ids_[t] = static_cast<int32_t>(key.Bits(t) % 256);
+    return {.x = {values_.As<float>(), tokens, width_},
+            .token_ids = std::span(token_ids_).first(tokens),
+            .random_counter = made_,
+            .replay = hot_share_ > 0 ? SkewedRouting(key.Split("skew"), tokens)
+                                     : nullptr};
+  }
+
+ private:
+  const Routing* SkewedRouting(RandomKey key, int64_t tokens) {
+    skewed_ = {};
+    for (int64_t t = 0; t < tokens; ++t) {
+      const auto start = static_cast<int64_t>(key.Split(t).Bits(0) % experts_);
+      const bool has_first = start == 0 || start + top_k_ > experts_;
+      const bool hot = key.Uniform(t) < hot_share_ && !has_first;
+      for (int64_t k = 0; k < top_k_; ++k) {
+        skewed_.experts.push_back(
+            hot && k == 0 ? 0 : static_cast<int32_t>((start + k) % experts_));
+      }
+      skewed_.offsets.push_back(std::ssize(skewed_.experts));
+    }
+    replay_ = skewed_;
+    return &replay_;
+  }
+
+  int64_t experts_;
+  int64_t top_k_;
+  int64_t width_;
+  double hot_share_;
+  Buffer values_;
+  std::vector<int32_t> token_ids_;
+  uint64_t made_ = 0;
+  OwnedRouting skewed_;
+  Routing replay_;
+};
+
+// The router is left out, as is any expert that got no token.
+Work ForwardWork(const MoELayer& layer, const Routing& routing) {
+  const int64_t experts = layer.config().experts.count;
+  std::vector<int64_t> load = routing.Load(layer.routed_experts());
+  load.resize(experts);
+  const int64_t touched = experts - std::ranges::count(load, 0);
+  int64_t rows = 0;
+  for (const int64_t count : load) rows += count;
+  Work work;
+  for (const ParameterSpec& spec : layer.parameters().Specs()) {
+    if (absl::StartsWith(spec.name, "router.")) continue;
+    const int64_t parts = spec.per_expert ? experts : 1;
+    const int64_t values =
+        spec.size() / parts * (spec.per_expert ? rows : routing.tokens());
+    const int64_t bytes =
+        spec.bytes() / parts * (spec.per_expert ? touched : 1);
+    work.operations += 2 * static_cast<double>(values);
+    work.bytes += static_cast<double>(bytes);
+  }
+  return work;
+}
+
+absl::StatusOr<MoELayer> CopyOf(const MoELayer& layer) {
+  return MoELayer::Create(
+      layer.config(),
+      [&](Context& context, Parameter& parameter) -> absl::Status {
+        MOE_ASSIGN_OR_RETURN(const Parameter* original,
+                             layer.parameters().Find(parameter.spec().name));
+        return parameter.WriteEncoded(
+            context, [&](RowRange range, uint32_t* words, int /*worker*/) {
+              original->ReadEncoded(range, words);
+              return absl::OkStatus();
+            });
+      });
+}
+
+class Forward final : public Workload {
+ public:
+  Forward(std::vector<MoELayer> layers, const WorkloadOptions& options)
+      : layers_(std::move(layers)),
+        batches_(layers_[0], layers_[0].config().d_model, options),
+        output_(options.most_tokens * layers_[0].config().d_model *
+                SizeOf(DType::kF32)) {}
+
+  absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
+    const MoELayer& layer = layers_[runs_++ % layers_.size()];
+    const Batch batch = batches_.Next(tokens);
+    const Stopwatch stopwatch;
+    MOE_RETURN_IF_ERROR(layer.Forward(
+        context, batch, {output_.As<float>(), tokens, batch.x.cols}, &cache_));
+    return RunResult{stopwatch.Seconds(), ForwardWork(layer, cache_.routing())};
+  }
+
+ private:
+  std::vector<MoELayer> layers_;
+  Batches batches_;
+  Buffer output_;
+  Cache cache_{Cache::Keep::kRouting};
+  size_t runs_ = 0;
+};
+
+class RouterOnly final : public Workload {
+ public:
+  RouterOnly(MoELayer layer, const WorkloadOptions& options)
+      : layer_(std::move(layer)),
+        logits_(layer_, layer_.routed_experts(), options) {}
+
+  absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
+    const Batch batch = logits_.Next(tokens);
+    const Arena::Scope scope(context.scratch());
+    const Stopwatch stopwatch;
+    MOE_RETURN_IF_ERROR(layer_.gate()
+                            .Route(context, batch, batch.x, context.scratch())
+                            .status());
+    return RunResult{stopwatch.Seconds(),
+                     {.bytes = static_cast<double>(tokens * batch.x.cols *
+                                                   SizeOf(DType::kF32))}};
+  }
+
+ private:
+  MoELayer layer_;
+  Batches logits_;
+};
+
+// The optimizer's state is several times the weights, so one layer is enough.
+class Training final : public Workload {
+ public:
+  Training(Trainer trainer, const WorkloadOptions& options)
+      : trainer_(std::move(trainer)),
+        width_(trainer_.layer().config().d_model),
+        batches_(trainer_.layer(), width_, options),
+        grad_outputs_(trainer_.layer(), width_, {options.most_tokens}),
+        result_(options.most_tokens * width_ * SizeOf(DType::kF32)) {
+    // The gradient is noise: a real rate would let the routing drift.
+    trainer_.options().adamw.learning_rate = 1e-5;
+    grad_outputs_.Next(1);  // Out of step with the inputs.
+  }
+
+  absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
+    const Batch batch = batches_.Next(tokens);
+    const ConstTensor grad_y = grad_outputs_.Next(tokens).x;
+    const Tensor result(result_.As<float>(), tokens, width_);
+    // A cache's size is its largest ever.
+    if (std::exchange(last_tokens_, tokens) != tokens) cache_ = Cache();
+    const Stopwatch stopwatch;
+    MOE_RETURN_IF_ERROR(trainer_.Forward(context, batch, result, &cache_));
+    MOE_RETURN_IF_ERROR(trainer_.Backward(context, grad_y, result, &cache_));
+    MOE_RETURN_IF_ERROR(trainer_.Step(context).status());
+    const double seconds = stopwatch.Seconds();
+
+    // A step writes and reads the gradient, and reads and writes three arrays.
+    constexpr int64_t kOptimizerBytes = 8 * SizeOf(DType::kF32);
+    const Work forward = ForwardWork(trainer_.layer(), cache_.routing());
+    const auto parameters =
+        static_cast<double>(trainer_.layer().Summary().total_parameters);
+    return RunResult{seconds,
+                     {3 * forward.operations,
+                      2 * forward.bytes + kOptimizerBytes * parameters},
+                     cache_.bytes()};
+  }
+
+ private:
+  Trainer trainer_;
+  int64_t width_;
+  Batches batches_;
+  Batches grad_outputs_;
+  Buffer result_;
+  Cache cache_;
+  int64_t last_tokens_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Workload>> ForwardWorkload(
+    MoELayer layer, const WorkloadOptions& options) {
+  const int64_t copies =
+      std::min(CeilDiv(kBeyondCaches, layer.Summary().bytes), kMostCopies);
+  std::vector<MoELayer> layers;
+  layers.push_back(std::move(layer));
+  while (std::ssize(layers) < copies) {
+    MOE_ASSIGN_OR_RETURN(MoELayer copy, CopyOf(layers[0]));
+    layers.push_back(std::move(copy));
+  }
+  return std::make_unique<Forward>(std::move(layers), options);
+}
+
+absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
+    MoELayer layer, const WorkloadOptions& options) {
+  MOE_ASSIGN_OR_RETURN(Trainer trainer, Trainer::Create(std::move(layer)));
+  return std::make_unique<Training>(std::move(trainer), options);
+}
+
+absl::StatusOr<std::unique_ptr<Workload>> RouterWorkload(
+    MoELayer layer, const WorkloadOptions& options) {
+  return std::make_unique<RouterOnly>(std::move(layer), options);
+}
+
+}  // namespace moe::bench

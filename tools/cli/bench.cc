@@ -1,0 +1,180 @@
+// `moe bench`: times a layer, and shows its share of the roofline.
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "hwy/targets.h"
+#include "moe/base/names.h"
+#include "moe/config/json.h"
+#include "tools/bench/measure.h"
+#include "tools/cli/command.h"
+#include "tools/cli/common_flags.h"
+#include "tools/cli/text.h"
+
+ABSL_FLAG(std::vector<std::string>, tokens,
+          std::vector<std::string>({"1", "8", "32", "128", "512"}),
+          "tokens in each batch to time");
+ABSL_FLAG(bool, train, false, "time forward, backward and an AdamW step");
+ABSL_FLAG(bool, router_only, false,
+          "time the step from logits to experts and weights");
+ABSL_FLAG(double, hot_share, 0,
+          "skew the load: send this share of the tokens to expert 0");
+ABSL_FLAG(std::string, simd, "",
+          "use this SIMD target instead of the best, such as avx2");
+ABSL_FLAG(double, seconds, 0.5, "least time to spend on each batch size");
+
+namespace moe::cli {
+namespace {
+
+absl::StatusOr<std::vector<int64_t>> ReadTokenCounts() {
+  std::vector<int64_t> counts;
+  for (const std::string& text : absl::GetFlag(FLAGS_tokens)) {
+    int32_t count = 0;
+    if (!absl::SimpleAtoi(text, &count) || count < 1) {
+      return UsageError(
+          absl::StrCat("--tokens has \"", Printable(text),
+                       "\", but takes positive integers, as in 1,8,512"));
+    }
+    counts.push_back(count);
+  }
+  if (counts.empty()) return UsageError("--tokens is empty");
+  return counts;
+}
+
+absl::Status ChooseSimdTarget(const std::string& wanted) {
+  if (wanted.empty()) return absl::OkStatus();
+  std::vector<std::string> names;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    names.push_back(absl::AsciiStrToLower(hwy::TargetName(target)));
+    if (names.back() != absl::AsciiStrToLower(wanted)) continue;
+    hwy::DisableTargets(target - 1);  // Better targets have lower bits.
+    return absl::OkStatus();
+  }
+  return UsageError(absl::StrCat(
+      "--simd: ", UnknownName("target for this CPU", wanted, names)));
+}
+
+absl::Status CheckFlags() {
+  if (absl::GetFlag(FLAGS_train) && absl::GetFlag(FLAGS_router_only)) {
+    return UsageError("--train and --router-only exclude each other");
+  }
+  if (const double share = absl::GetFlag(FLAGS_hot_share);
+      !(share >= 0 && share <= 1)) {
+    return UsageError(
+        absl::StrCat("--hot-share is ", share, ", but must be from 0 to 1"));
+  }
+  if (const double seconds = absl::GetFlag(FLAGS_seconds);
+      !(seconds >= 0 && seconds <= 3600)) {
+    return UsageError(
+        absl::StrCat("--seconds is ", seconds, ", but must be from 0 to 3600"));
+  }
+  return absl::OkStatus();
+}
+
+void PrintJson(int64_t tokens, const bench::Measurement& measured,
+               int threads) {
+  Json::Value row;
+  row["tokens"] = tokens;
+  row["ms"] = measured.seconds * 1e3;
+  row["roofline_ms"] = measured.roofline_seconds() * 1e3;
+  row["runs"] = measured.runs;
+  row["peak_gops"] = measured.peak / 1e9;
+  row["bandwidth_gbs"] = measured.bandwidth / 1e9;
+  row["simd"] = bench::SimdTarget();
+  row["threads"] = threads;
+  if (measured.activation_bytes > 0)
+    row["activation_bytes"] = measured.activation_bytes;
+  absl::PrintF("%s\n", ToJsonText(row));
+}
+
+void PrintRow(int64_t tokens, const bench::Measurement& measured) {
+  absl::PrintF("%7d %10.4f %9.0f %10.4f %5.0f%% %-8s %7.0f %6.1f", tokens,
+               measured.seconds * 1e3,
+               measured.seconds * 1e9 / static_cast<double>(tokens),
+               measured.roofline_seconds() * 1e3,
+               100 * measured.roofline_seconds() / measured.seconds,
+               measured.compute_seconds() > measured.memory_seconds()
+                   ? "compute"
+                   : "memory",
+               measured.peak / 1e9, measured.bandwidth / 1e9);
+  if (measured.activation_bytes > 0)
+    absl::PrintF("  keeps %s", BytesText(measured.activation_bytes));
+  absl::PrintF("\n");
+}
+
+void PrintHeading(const ChosenLayer& chosen, int threads) {
+  const LayerConfig& config = chosen.config;
+  absl::PrintF("%s: d_model %d, %d experts of width %d, top %d\n",
+               chosen.origin, config.d_model, config.experts.count,
+               config.experts.hidden, config.router.top_k);
+  absl::PrintF("%s, %s weights, %s backend, %s, threads: %d\n\n",
+               config.router.type, config.experts.weights.name(),
+               config.backend.type, bench::SimdTarget(), threads);
+  absl::PrintF("%7s %10s %9s %10s %6s %-8s %7s %6s\n", "tokens", "ms",
+               "ns/token", "roofline", "share", "bound by", "GOP/s", "GB/s");
+}
+
+absl::Status Bench(const std::string& /*operand*/) {
+  MOE_RETURN_IF_ERROR(CheckFlags());
+  MOE_RETURN_IF_ERROR(ChooseSimdTarget(absl::GetFlag(FLAGS_simd)));
+  MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts, ReadTokenCounts());
+  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
+  MOE_ASSIGN_OR_RETURN(MoELayer layer, chosen.Create());
+  Context context = layer.NewContext();
+
+  auto* create = bench::ForwardWorkload;
+  if (absl::GetFlag(FLAGS_train)) create = bench::TrainingWorkload;
+  if (absl::GetFlag(FLAGS_router_only)) create = bench::RouterWorkload;
+  MOE_ASSIGN_OR_RETURN(
+      const std::unique_ptr<bench::Workload> workload,
+      create(std::move(layer),
+             {std::ranges::max(counts), absl::GetFlag(FLAGS_hot_share)}));
+  bench::Ceilings ceilings(context);
+
+  const bool json = absl::GetFlag(FLAGS_json);
+  if (!json) PrintHeading(chosen, context.workers());
+  for (const int64_t tokens : counts) {
+    MOE_ASSIGN_OR_RETURN(const bench::Measurement measured,
+                         bench::Measure(context, *workload, tokens, ceilings,
+                                        chosen.config.experts.weights,
+                                        absl::GetFlag(FLAGS_seconds)));
+    if (json) {
+      PrintJson(tokens, measured, context.workers());
+    } else {
+      PrintRow(tokens, measured);
+    }
+    std::fflush(stdout);
+  }
+  return absl::OkStatus();
+}
+
+MOE_REGISTER_COMMAND({
+    .name = "bench",
+    .summary = "times a layer against this machine's roofline",
+    .details =
+        "The roofline is the longer of two times: the experts' operations at "
+        "the peak\n"
+        "rate (GOP/s), and the weights of the experts used at the memory "
+        "bandwidth\n"
+        "(GB/s). Both rates are measured between the runs. Times are medians.",
+    .flags = LayerFlags({{FLAGS_tokens, "N,N,..."},
+                         {FLAGS_train},
+                         {FLAGS_router_only},
+                         {FLAGS_hot_share, "SHARE"},
+                         {FLAGS_simd, "TARGET"},
+                         {FLAGS_seconds, "S"},
+                         {FLAGS_json, "", "print one JSON object a line"}}),
+    .run = Bench,
+});
+
+}  // namespace
+}  // namespace moe::cli
