@@ -69,7 +69,7 @@ class FlawedRouter final : public WeighingRouter {
     if (flaw_ == "unsaved_state") unsaved_shift_ -= 0.1F;
     if (tokens == 0 && flaw_ != "divides_by_zero") return;
     mean_load_->mutable_values()[0] =
-        std::accumulate(load.begin(), load.end(), 0.0F) / tokens;
+        1.0F * std::reduce(load.begin(), load.end()) / tokens;
   }
 
  private:
