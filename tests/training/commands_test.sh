@@ -63,6 +63,14 @@ expect 1 "has changed" train --resume part --steps 30
 same whole part
 expect 0 "21 to 22" train --resume part --steps 22 --text text
 
+# A short text gets fewer steps, and its name need not be UTF-8.
+head -c 1000 text >$'caf\xe9'
+expect 0 "1 to 50," train --text $'caf\xe9' --save latin
+grep -qaF 'caf\\\\351' latin || fail "the header holds raw bytes"
+expect 0 "51 to 52," train --resume latin --steps 52
+
+echo '{"d_model": 65536, "router": {"top_k": 1}, "experts": {"count": 8, "hidden": 65536}}' >huge.json
+expect 1 "GB of memory" train --config huge.json --layers 200
 echo short >tiny
 expect 1 "tiny: has 6 bytes" train --text tiny
 expect 1 missing train --text missing

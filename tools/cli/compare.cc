@@ -77,14 +77,17 @@ int64_t NodesOf(std::span<const Candidate> candidates) {
   return kDefaultNodes;
 }
 
-absl::StatusOr<ComparisonPlan> ChoosePlan(
-    std::span<const std::string> operands) {
+absl::StatusOr<ComparisonPlan> ChoosePlan(std::span<const std::string> operands,
+                                          const Corpus& corpus) {
   ComparisonPlan plan;
   MOE_ASSIGN_OR_RETURN(plan.candidates, ChooseCandidates(operands));
   MOE_ASSIGN_OR_RETURN(plan.settings,
                        WithTrainingFlags({plan.candidates.front().layer}));
-  MOE_ASSIGN_OR_RETURN(plan.steps,
-                       CountFlag(FLAGS_steps, kDefaultSteps, kMostSteps));
+  MOE_ASSIGN_OR_RETURN(
+      plan.steps,
+      CountFlag(FLAGS_steps,
+                corpus.SuitableSteps(plan.settings.sequences, kDefaultSteps),
+                kMostSteps));
   MOE_ASSIGN_OR_RETURN(plan.seeds,
                        CountFlag(FLAGS_seeds, kDefaultSeeds, kMostSeeds));
   MOE_ASSIGN_OR_RETURN(
@@ -145,9 +148,9 @@ absl::StatusOr<Comparison> RunWithProgress(const ComparisonPlan& plan,
 }
 
 absl::Status CompareRouters(std::span<const std::string> operands) {
-  MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan, ChoosePlan(operands));
   MOE_ASSIGN_OR_RETURN(const Corpus corpus,
                        OpenCorpus(absl::GetFlag(FLAGS_text)));
+  MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan, ChoosePlan(operands, corpus));
   const std::string report = absl::GetFlag(FLAGS_report);
   MOE_RETURN_IF_ERROR(CheckReportPath(report, operands));
   MOE_ASSIGN_OR_RETURN(const Comparison comparison,
@@ -187,7 +190,9 @@ MOE_REGISTER_COMMAND({
         {{FLAGS_seeds, "N"},
          {FLAGS_report, "FILE"},
          {FLAGS_json, "", "print one JSON object a line, instead of the table"},
-         {FLAGS_steps, "N", "the number of steps in each run (default: 500)"},
+         {FLAGS_steps, "N",
+          "the number of steps in each run (default: 500, or fewer for a short "
+          "text)"},
          {FLAGS_nodes, "N"}})),
     .run_many = CompareRouters,
 });

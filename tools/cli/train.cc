@@ -216,12 +216,13 @@ MOE_REGISTER_COMMAND({
     .summary = "trains a small stack of MoE layers to predict the next byte",
     .details = "Ctrl-C saves a checkpoint before it stops. A resumed run has "
                "the same bits\nas one that never stopped.",
-    .flags = ConfigFlags(TrainingFlags(
-        {{FLAGS_steps, "N",
-          "the step to stop at, resumed ones included (default: 3000)"},
-         {FLAGS_save, "FILE"},
-         {FLAGS_save_every, "N"},
-         {FLAGS_resume, "FILE"}})),
+    .flags = ConfigFlags(
+        TrainingFlags({{FLAGS_steps, "N",
+                        "the step to stop at, resumed ones included (default: "
+                        "3000, or fewer for a short text)"},
+                       {FLAGS_save, "FILE"},
+                       {FLAGS_save_every, "N"},
+                       {FLAGS_resume, "FILE"}})),
     .run = Train,
 });
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/flags/flag.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
@@ -29,6 +30,8 @@ struct Notes {
                    options.Int("batch", std::nullopt, "",
                                {1, RunSettings::kMostSequences}),
                    options.Int("last_step", std::nullopt, "", {1, kMostSteps})};
+    if (!absl::CUnescape(notes.text, &notes.text))
+      options.Refuse("text", "is not an escaped path");
     MOE_RETURN_IF_ERROR(options.status());
     return notes;
   }
@@ -36,7 +39,7 @@ struct Notes {
   Json::Value ToJson() const {
     Json::Value json;
     json["backend"] = backend;
-    json["text"] = text;
+    json["text"] = absl::CEscape(text);  // A path need not be UTF-8.
     json["fingerprint"] = fingerprint;
     json["batch"] = sequences;
     json["last_step"] = last_step;
@@ -102,11 +105,14 @@ absl::StatusOr<Corpus> ReopenCorpus(const Notes& notes) {
 }  // namespace
 
 absl::StatusOr<TrainSession> TrainSession::Start() {
-  MOE_ASSIGN_OR_RETURN(const int64_t last_step,
-                       CountFlag(FLAGS_steps, kDefaultSteps, kMostSteps));
   MOE_ASSIGN_OR_RETURN(const RunSettings settings,
                        ChooseSettingsOfNewRun(BackendConfig().type));
   MOE_ASSIGN_OR_RETURN(Corpus corpus, OpenCorpus(absl::GetFlag(FLAGS_text)));
+  MOE_ASSIGN_OR_RETURN(
+      const int64_t last_step,
+      CountFlag(FLAGS_steps,
+                corpus.SuitableSteps(settings.sequences, kDefaultSteps),
+                kMostSteps));
   Context context(settings.layer.backend.threads);
   MOE_ASSIGN_OR_RETURN(TrainingRun run, TrainingRun::Create(context, settings));
   return TrainSession{std::move(context), std::move(corpus), std::move(run),

@@ -192,6 +192,7 @@ absl::StatusOr<Comparison> Compare(
   int64_t steps_before = 0;
   for (const Candidate& candidate : plan.candidates) {
     Outcome& outcome = comparison.outcomes.emplace_back(candidate);
+    outcome.candidate.layer.seed = plan.settings.layer.seed;
     outcome.status =
         TrainAllSeeds(context, plan, corpus, outcome, [&](int64_t steps) {
           return on_step(candidate, steps_before + steps);

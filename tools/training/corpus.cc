@@ -45,8 +45,9 @@ absl::StatusOr<Corpus> Corpus::FromFile(const std::filesystem::path& path) {
                    " bytes, but training needs at least ", kFewestBytes);
   }
   Corpus corpus;
-  std::error_code ignored;  // The file is open, so its folder exists.
-  corpus.path_ = std::filesystem::absolute(path, ignored).lexically_normal();
+  std::error_code error;
+  corpus.path_ = std::filesystem::canonical(path, error);
+  if (error) return Invalid(path.string(), ": ", error.message());
   corpus.description_ =
       absl::StrCat(path.filename().string(), " (", file->bytes(), " bytes)");
   corpus.bytes_ = file->bytes();
@@ -69,6 +70,13 @@ absl::StatusOr<std::string> Corpus::Fingerprint() const {
     hash = hash.Split(piece);
   }
   return absl::StrCat(absl::Hex(hash.Bits(0), absl::kZeroPad16));
+}
+
+int64_t Corpus::SuitableSteps(int64_t sequences, int64_t most) const {
+  constexpr int64_t kPasses = 10;
+  constexpr int64_t kFewestSteps = 50;
+  return std::clamp(kPasses * training_bytes() / (sequences * kLength),
+                    kFewestSteps, most);
 }
 
 absl::Status Corpus::AddSequence(int64_t first, int64_t length,

@@ -42,6 +42,10 @@ class Corpus {
   // Of the size and a sample of the bytes, to notice another text on resuming.
   absl::StatusOr<std::string> Fingerprint() const;
 
+  // `most` steps of that many sequences, or fewer for a text so short that a
+  // model would learn it by heart. `most` is at least 50.
+  int64_t SuitableSteps(int64_t sequences, int64_t most) const;
+
   // Sequences from random places in the training part.
   absl::StatusOr<TextBatch> TrainingBatch(RandomKey key,
                                           int64_t sequences) const;
