@@ -129,19 +129,34 @@ void Format::Import(int64_t cols, const uint8_t* codes, const float* scales,
                     uint32_t* words) const {
   const int64_t per_byte = geometry().weights_per_word / 4;
   const int64_t per_scale = type == Type::kMxfp4 ? kMxfp4Group : scale_group;
+  // Whole blocks can be as short as 16 bytes, so their sizes are worked out
+  // once.
+  const BlockGeometry blocks = geometry();
+  const int64_t length = blocks.block_weights;
+  const int64_t header = blocks.HeaderWords(length);
+  const int64_t code_bytes = length / per_byte;
+  const int64_t block_scales = length / per_scale;
+  const auto adopt = Define(type).codec->adopt;
+  for (; cols >= length; cols -= length) {
+    std::memcpy(words + header, codes, code_bytes);
+    adopt(length, scales,
+          {words, words + (blocks.has_scale ? 1 : 0), words + header});
+    codes += code_bytes;
+    scales += block_scales;
+    words += header + code_bytes / 4;
+  }
   const int zeros = type == Type::kInt4Grouped ? 0x88 : 0;
-  ForEachBlock(geometry(), cols, words,
-               [&](int64_t first, int64_t real, int64_t padded, auto block) {
-                 auto* bytes = reinterpret_cast<uint8_t*>(block.codes);
-                 const int64_t whole = real / per_byte;
-                 std::memcpy(bytes, codes + first / per_byte, whole);
-                 std::memset(bytes + whole, zeros, padded / per_byte - whole);
-                 if (real % per_byte != 0)
-                   bytes[whole] =
-                       (zeros & 0xF0) | (codes[first / per_byte + whole] & 15);
-                 Define(type).codec->adopt(padded, scales + first / per_scale,
-                                           block);
-               });
+  ForEachBlock(
+      blocks, cols, words,
+      [&](int64_t /*first*/, int64_t real, int64_t padded, auto block) {
+        auto* bytes = reinterpret_cast<uint8_t*>(block.codes);
+        const int64_t whole = real / per_byte;
+        std::memcpy(bytes, codes, whole);
+        std::memset(bytes + whole, zeros, padded / per_byte - whole);
+        if (real % per_byte != 0)
+          bytes[whole] = (zeros & 0xF0) | (codes[whole] & 15);
+        adopt(padded, scales, block);
+      });
 }
 
 }  // namespace moe
