@@ -4,7 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <list>
 #include <mutex>
+#include <thread>
+#include <vector>
 
 #include "moe/base/status.h"
 #include "moe/base/tensor.h"
@@ -13,79 +16,91 @@
 
 namespace moe::pretrained {
 
-GridCache::Slot& GridCache::Acquire(const StoredTensor& tensor, int64_t first,
-                                    int64_t count) {
-  Slot* idle = nullptr;
-  for (Slot& slot : slots_) {
-    if (slot.tensor != tensor.name) continue;
-    if (slot.first == first) return slot;
-    if (slot.users == 0 && (idle == nullptr || slot.first < idle->first)) {
-      idle = &slot;
-    }
-  }
-  if (idle == nullptr) {
-    idle = &slots_.emplace_back(
-        Slot{tensor.name, Buffer(count * SizeOf(tensor.type))});
-  }
-  idle->first = first;
-  idle->next_chunk = idle->chunks_done = 0;
-  return *idle;
+namespace {
+
+constexpr int64_t kBand = GridCache::kBand;
+
+int64_t StoredRows(const Grid& grid) {
+  return grid.transposed ? grid.cols : grid.rows;
 }
 
-absl::Status GridCache::With(const StoredTensor& tensor, int64_t first,
-                             int64_t count,
-                             absl::FunctionRef<void(const std::byte*)> use) {
-  constexpr int64_t kChunk = 1 << 17;
-  const int64_t chunks = CeilDiv(count, kChunk);
+absl::Status ReadBand(const Grid& grid, int64_t band, std::byte* bands,
+                      Arena& scratch) {
+  const int64_t width = SizeOf(grid.tensor.type);
+  const int64_t length = grid.transposed ? grid.rows : grid.cols;
+  const int64_t height = std::min(kBand, StoredRows(grid) - band * kBand);
+  const int64_t start = band * kBand * length;
+  const Arena::Scope scope(scratch);
+  std::byte* const to = bands + start * width;
+  std::byte* const stored =
+      grid.transposed
+          ? scratch.Allocate<std::byte>(height * length * width).data()
+          : to;
+  MOE_RETURN_IF_ERROR(grid.tensor.Read(
+      grid.index * grid.rows * grid.cols + start, height * length, stored));
+  if (grid.transposed) Transpose(stored, height, length, width, to);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+GridCache::Slot& GridCache::Hold(const Grid& grid) {
+  std::list<Slot>& slots = slots_[grid.tensor.name];
+  for (Slot& slot : slots) std::erase(slot.holders, std::this_thread::get_id());
+  auto slot = std::ranges::find(slots, grid.index, &Slot::index);
+  if (slot == slots.end()) {
+    slot = std::ranges::find_if(
+        slots, [](const Slot& s) { return s.holders.empty(); });
+    if (slot == slots.end())
+      slot = slots.insert(slot, {Buffer(grid.rows * grid.row_bytes())});
+    slot->index = grid.index;
+    slot->next_band = slot->bands_done = 0;
+  }
+  slot->holders.push_back(std::this_thread::get_id());
+  return *slot;
+}
+
+absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid,
+                                                Arena& scratch) {
+  const int64_t bands = CeilDiv(StoredRows(grid), kBand);
   std::unique_lock lock(mutex_);
-  Slot& slot = Acquire(tensor, first, count);
-  ++slot.users;
+  Slot& slot = Hold(grid);
   auto* const memory = slot.buffer.As<std::byte>();
-  while (slot.next_chunk < chunks) {
-    const int64_t begin = slot.next_chunk++ * kChunk;
+  while (slot.next_band < bands) {
+    const int64_t band = slot.next_band++;
     lock.unlock();
-    const absl::Status status = CatchOutOfMemory([&] {
-      return tensor.Read(first + begin, std::min(kChunk, count - begin),
-                         memory + begin * SizeOf(tensor.type));
-    });
+    const absl::Status status =
+        CatchOutOfMemory([&] { return ReadBand(grid, band, memory, scratch); });
     lock.lock();
     slot.status.Update(status);
-    if (++slot.chunks_done == chunks) filled_.notify_all();
+    if (++slot.bands_done == bands) filled_.notify_all();
   }
-  filled_.wait(lock, [&] { return slot.chunks_done == chunks; });
-  if (slot.status.ok()) {
-    lock.unlock();
-    use(memory);
-    lock.lock();
-  }
-  --slot.users;
-  return slot.status;
+  filled_.wait(lock, [&] { return slot.bands_done == bands; });
+  MOE_RETURN_IF_ERROR(slot.status);
+  return memory;
 }
 
-absl::Status Grid::Read(Rows wanted, int64_t stride, void* to,
-                        GridCache& cache) const {
+absl::Status Grid::Read(Rows wanted, int64_t stride, void* to, GridCache& cache,
+                        Arena& scratch) const {
   if (!transposed && wanted.step == 1) {
     return ReadRows(tensor, cols, index * rows + wanted.first, wanted.count,
                     stride, to);
   }
+  MOE_ASSIGN_OR_RETURN(const std::byte* bands, cache.Get(*this, scratch));
   auto* const out = static_cast<std::byte*>(to);
-  for (int64_t i = 0; i < wanted.count; ++i) {
-    std::memset(out + i * stride + row_bytes(), 0, stride - row_bytes());
+  // A row has a piece in each band if it was stored as a column.
+  const int64_t bytes = row_bytes();
+  const int64_t longest = transposed ? kBand * SizeOf(tensor.type) : bytes;
+  for (int64_t done = 0; done < bytes; done += longest) {
+    const int64_t piece = std::min(longest, bytes - done);
+    for (int64_t i = 0; i < wanted.count; ++i) {
+      std::memcpy(out + i * stride + done,
+                  bands + done * rows + wanted[i] * piece, piece);
+    }
   }
-  const int64_t width = SizeOf(tensor.type);
-  return cache.With(tensor, index * rows * cols, rows * cols,
-                    [&](const std::byte* all) {
-                      if (transposed) {
-                        Transpose({all + wanted.first * width, width, cols,
-                                   rows * width, wanted.count, wanted.step},
-                                  out, stride);
-                        return;
-                      }
-                      for (int64_t i = 0; i < wanted.count; ++i) {
-                        std::memcpy(out + i * stride,
-                                    all + wanted[i] * row_bytes(), row_bytes());
-                      }
-                    });
+  for (int64_t i = 0; i < wanted.count; ++i)
+    std::memset(out + i * stride + bytes, 0, stride - bytes);
+  return absl::OkStatus();
 }
 
 }  // namespace moe::pretrained

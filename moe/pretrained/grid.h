@@ -8,11 +8,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <mutex>
 #include <string>
+#include <thread>
+#include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "moe/base/arena.h"
 #include "moe/base/buffer.h"
 #include "moe/io/safetensors_reader.h"
 
@@ -27,40 +30,43 @@ struct Rows {
   int64_t step = 1;
 };
 
+struct Grid;
+
 // Rows that are scattered over a file would take a system call for every few
-// bytes. Their whole array is read instead, once for all threads, and its
-// memory is reused for the tensor's next array.
+// bytes. Their whole array is read instead, once for all the threads that work
+// on it, and its memory is reused when they have all moved on.
 class GridCache {
  public:
-  // Calls `use` on the elements of `tensor` from `first` on. All calls for one
-  // tensor give the same `count`.
-  absl::Status With(const StoredTensor& tensor, int64_t first, int64_t count,
-                    absl::FunctionRef<void(const std::byte*)> use);
+  // The array is read in bands of this many stored rows. A band of a transposed
+  // array is turned round while it is still in the CPU's cache.
+  static constexpr int64_t kBand = 64;
+
+  // The bands, which last until this thread's next call for the same tensor.
+  absl::StatusOr<const std::byte*> Get(const Grid& grid, Arena& scratch);
 
  private:
   struct Slot {
-    std::string tensor;
     Buffer buffer;
-    int64_t first = -1;
-    int users = 0;
+    int64_t index = -1;
+    std::vector<std::thread::id> holders;
     // Threads that wait for an array help to read it.
-    int64_t next_chunk = 0;
-    int64_t chunks_done = 0;
+    int64_t next_band = 0;
+    int64_t bands_done = 0;
     absl::Status status;
   };
 
-  Slot& Acquire(const StoredTensor& tensor, int64_t first, int64_t count);
+  Slot& Hold(const Grid& grid);
 
   std::mutex mutex_;
   std::condition_variable filled_;
-  std::list<Slot> slots_;
+  std::map<std::string, std::list<Slot>> slots_;  // By tensor.
 };
 
 struct Grid {
   // Stores each row's elements `stride` bytes after those of the one before,
   // and zeros between them.
-  absl::Status Read(Rows wanted, int64_t stride, void* to,
-                    GridCache& cache) const;
+  absl::Status Read(Rows wanted, int64_t stride, void* to, GridCache& cache,
+                    Arena& scratch) const;
 
   int64_t row_bytes() const { return cols * SizeOf(tensor.type); }
 

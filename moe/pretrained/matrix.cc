@@ -52,7 +52,9 @@ class Fetched {
                          Bytes(matrix_.scales, tiles, cache, scratch));
     scales_ = scratch.Allocate<float>(tiles.count * matrix_.scales.cols);
     ToFloats(ScaleType(matrix_.scales), stored, scales_);
-    for (float& scale : scales_) scale *= matrix_.factor;
+    if (matrix_.factor != 1) {
+      for (float& scale : scales_) scale *= matrix_.factor;
+    }
     if (matrix_.zero_points) {
       MOE_ASSIGN_OR_RETURN(
           zero_points_, Bytes(*matrix_.zero_points, Covering(kNibblesPerWord),
@@ -103,7 +105,8 @@ class Fetched {
                                               Arena& scratch) {
     uint8_t* bytes =
         scratch.Allocate<uint8_t>(rows.count * grid.row_bytes()).data();
-    MOE_RETURN_IF_ERROR(grid.Read(rows, grid.row_bytes(), bytes, cache));
+    MOE_RETURN_IF_ERROR(
+        grid.Read(rows, grid.row_bytes(), bytes, cache, scratch));
     return bytes;
   }
 
@@ -156,8 +159,8 @@ absl::Status Matrix::Read(Rows rows, const Format& format, uint32_t* words,
   const int64_t row_words = format.RowWords(cols);
   if (encoding == Encoding::kFloats && factor == 1 &&
       format == FormatFor(elements.tensor.type)) {
-    return elements.Read(rows, row_words * int64_t{sizeof *words}, words,
-                         cache);
+    return elements.Read(rows, row_words * int64_t{sizeof *words}, words, cache,
+                         scratch);
   }
   const Arena::Scope scope(scratch);
   Fetched fetched(*this, rows);

@@ -205,12 +205,15 @@ class BlockReader {
     shared["count"] = counted ? width / width_ : 1;
     shared["hidden"] = counted ? width_ : width;
     config_["shared_experts"] = shared;
-    if (row_["average"].asBool()) {
-      config_["router"]["scale"] = 0.5;
-      sources_["shared_experts.down"].front().matrix.factor = 0.5;
-    }
+    if (row_["average"].asBool()) HalveOutput();
     if (!shared["gated"].asBool()) return absl::OkStatus();
     return TakeMatrix("shared_gate.weight", Name("shared_gate"), {1, d_model_});
+  }
+
+  void HalveOutput() {
+    for (const char* name : {"experts.down", "shared_experts.down"}) {
+      for (Piece& piece : sources_[name]) piece.matrix.factor = 0.5;
+    }
   }
 
   // Where every tensor must have been taken.

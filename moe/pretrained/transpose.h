@@ -8,18 +8,9 @@
 
 namespace moe::pretrained {
 
-// `count` columns, `step` elements apart, of `length` elements each.
-struct Columns {
-  const std::byte* first;
-  int64_t element_bytes;  // 1, 2, 4 or 8.
-  int64_t length;
-  int64_t row_stride;  // In bytes.
-  int64_t count;
-  int64_t step;
-};
-
-// Stores column i at `to + i * stride`.
-void Transpose(const Columns& from, std::byte* to, int64_t stride);
+// From [rows, cols] to [cols, rows]. `element_bytes` is 1, 2, 4 or 8.
+void Transpose(const std::byte* from, int64_t rows, int64_t cols,
+               int64_t element_bytes, std::byte* to);
 
 }  // namespace moe::pretrained
 
