@@ -1,0 +1,284 @@
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "moe/config/config.h"
+#include "moe/io/layer_file.h"
+#include "tests/cli/run_moe.h"
+#include "tests/io/files.h"
+#include "tests/kit/matchers.h"
+#include "tools/cli/text.h"
+
+namespace moe::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Arguments = std::vector<std::string>;
+using files::RawTensor;
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// 9 tokens of width 24, and 3 of 8 experts.
+constexpr char kModel[] = "tests/pretrained/cases/deepseek_v3";
+constexpr char kCase[] = "tests/pretrained/cases/deepseek_v3/case.safetensors";
+
+std::string Succeed(const Arguments& arguments,
+                    const std::string& prelude = ":") {
+  const Outcome outcome = RunMoe(arguments, prelude);
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_EQ(outcome.err, "");
+  return outcome.out;
+}
+
+void ExpectFailure(const Arguments& arguments, int status,
+                   const std::string& message,
+                   const std::string& prelude = ":") {
+  const Outcome outcome = RunMoe(arguments, prelude);
+  EXPECT_EQ(outcome.status, status) << message;
+  EXPECT_THAT(outcome.err, HasSubstr(message));
+  EXPECT_EQ(std::ranges::count(outcome.err, '\n'), 1) << outcome.err;
+}
+
+// The output file of `moe run` with these further arguments.
+fs::path Result(Arguments arguments) {
+  fs::path path = files::NewFolder() / "out";
+  arguments.insert(arguments.begin(), {"run", "--output", path});
+  Succeed(arguments);
+  return path;
+}
+
+fs::path CaseWith(const std::function<void(files::RawTensors&)>& edit) {
+  files::RawTensors tensors = files::ReadTensors(kCase);
+  edit(tensors);
+  fs::path path = files::NewFolder() / "in";
+  files::WriteTensors(path, tensors);
+  return path;
+}
+
+fs::path ConfigFile(const std::string& text) {
+  fs::path path = files::NewFolder() / "layer.json";
+  files::Write(path, text);
+  return path;
+}
+
+TEST(Command, HelpShowsOnlyWhatApplies) {
+  EXPECT_THAT(Succeed({"--help"}),
+              AllOf(HasSubstr("  run "), HasSubstr("  quantize ")));
+  EXPECT_EQ(Succeed({}), Succeed({"--help"}));
+  EXPECT_THAT(Succeed({"run", "--help"}),
+              AllOf(HasSubstr("--input FILE"), Not(HasSubstr("--json"))));
+  EXPECT_THAT(Succeed({"help", "inspect"}),
+              AllOf(HasSubstr("--json"), Not(HasSubstr("--input"))));
+}
+
+TEST(Command, MistakesInTheArgumentsExitWith2) {
+  ExpectFailure({"rnu"}, 2, "did you mean \"run\"");
+  ExpectFailure({"run", "--inptu=x"}, 2, "did you mean \"--input\"");
+  ExpectFailure({"run", "--json"}, 2, "unknown flag \"--json\"");
+  ExpectFailure({"run", "stray\nword"}, 2,
+                "unexpected argument \"stray\\nword\"");
+  ExpectFailure({"run", "--output"}, 2, "--output needs a value");
+  ExpectFailure({"run", "--output", "--threads=1"}, 2,
+                "--output needs a value");
+  ExpectFailure({"run", "--threads", "many"}, 2,
+                "--threads cannot be \"many\"");
+  ExpectFailure({"run", "--threads", "-1"}, 2, "--threads is -1");
+  ExpectFailure({"run", "--layer", "1"}, 2, "--layer needs --model");
+  ExpectFailure({"run", "--router", "x"}, 2, "softmax_top_k");
+  ExpectFailure({"run", "--backend", "x"}, 2, "eigen");
+  ExpectFailure({"run", "--weights", "x"}, 2, "bf16");
+  ExpectFailure({"inspect"}, 2, "name one model");
+  ExpectFailure({"quantize", kModel, "--weights", "int8"}, 2, "--output");
+}
+
+TEST(Command, OtherFailuresExitWith1) {
+  ExpectFailure({"run", "--config", "absent.json"}, 1, "absent.json");
+  ExpectFailure({"run", "--model", "absent"}, 1, "absent");
+  ExpectFailure({"run", "--model", kModel, "--layer", "0"}, 1,
+                "the MoE layers are 1");
+  const fs::path config = ConfigFile(
+      R"({"d_model": 8, "router": {"top_k": 1, "scael": 2}, "experts": {"count": 2, "hidden": 4}})");
+  ExpectFailure({"run", "--config", config}, 1,
+                "layer.json: router: unknown key \"scael\"");
+  ExpectFailure({"run", "--config", config, "--router", "node_limited"}, 1,
+                "\"scael\"");
+}
+
+TEST(Command, AFailedWriteIsAnErrorNotASignal) {
+  const fs::path folder = files::NewFolder();
+  files::Write(folder / "out", "old");
+  ExpectFailure({"run", "--output", folder / "out"}, 1, "File too large",
+                "ulimit -f 1");
+  EXPECT_EQ(files::Read(folder / "out"), "old");
+  EXPECT_THAT(files::List(folder), ElementsAre("out"));
+  // A pipe whose only reader has gone.
+  ExpectFailure(
+      {"list"}, 1, "standard output",
+      "cd " + folder.string() + "; mkfifo pipe; exec 3<>pipe >pipe 3<&-");
+}
+
+TEST(Command, RelativePathsStartWhereBazelRunWasTyped) {
+  const fs::path folder = files::NewFolder();
+  const fs::path runfiles = folder / "moe.runfiles";
+  fs::create_directory(runfiles);
+  Succeed({"run", "--output", "out"},
+          "export BUILD_WORKING_DIRECTORY=" + folder.string() + "; cd " +
+              runfiles.string());
+  EXPECT_TRUE(fs::exists(folder / "out"));
+}
+
+TEST(Run, WithNoArgumentsDescribesTheBuiltInLayer) {
+  EXPECT_THAT(Succeed({"run"}),
+              AllOf(HasSubstr("6,692,864 total, 1,974,272 active"),
+                    HasSubstr("|####"), HasSubstr("tokens/s")));
+}
+
+TEST(Run, GivesTheSameFileForAnyNumberOfThreads) {
+  EXPECT_TRUE(files::Read(Result({"--threads=1"})) ==
+              files::Read(Result({"--threads=3"})));
+}
+
+TEST(Run, WritesGradientsOnlyWhenGivenOne) {
+  const fs::path input =
+      CaseWith([](auto& tensors) { tensors.erase("grad_output"); });
+  const files::RawTensors written =
+      files::ReadTensors(Result({"--model", kModel, "--input", input}));
+  EXPECT_EQ(written.size(), 3);
+  EXPECT_EQ(written.at("topk_ids").type, ElementType::kI32);
+  EXPECT_THAT(written.at("topk_weights").shape, ElementsAre(9, 3));
+}
+
+TEST(Run, PaddingGetsZerosAndNoExperts) {
+  const fs::path input = CaseWith([](auto& tensors) {
+    tensors["mask"] = {
+        ElementType::kBool, {9}, std::string(1, '\0') + std::string(8, '\1')};
+    tensors["input"].bytes.replace(0, 4, RawTensor::Floats({1}, {NAN}).bytes);
+  });
+  const fs::path result = Result({"--model", kModel, "--input", input});
+  for (const char* name : {"output", "grad_input"}) {
+    std::vector<float> expected = files::Values(kCase, name);
+    std::fill_n(expected.begin(), 24, 0);
+    EXPECT_LT(files::RelativeError(files::Values(result, name), expected), 1e-5)
+        << name;
+  }
+  const std::vector<float> ids = files::Values(result, "topk_ids");
+  EXPECT_THAT(std::vector(ids.begin(), ids.begin() + 3), Each(-1));
+}
+
+TEST(Run, TakesNoTokens) {
+  const fs::path input = CaseWith([](auto& tensors) {
+    tensors["input"] = tensors["grad_output"] = RawTensor::Floats({0, 24}, {});
+  });
+  const fs::path result = Result({"--model", kModel, "--input", input});
+  EXPECT_THAT(files::ReadTensors(result).at("topk_ids").shape,
+              ElementsAre(0, 3));
+  EXPECT_THAT(files::Values(result, "grad.router"),
+              AllOf(testing::SizeIs(8 * 24), Each(0)));
+}
+
+TEST(Run, NamesWhatIsWrongWithTheInput) {
+  const auto refused = [](const std::string& message,
+                          const std::function<void(files::RawTensors&)>& edit) {
+    ExpectFailure({"run", "--model", kModel, "--input", CaseWith(edit)}, 1,
+                  message);
+  };
+  refused("has no tensor \"input\"", [](auto& t) { t.erase("input"); });
+  refused("[18, 12], but the layer takes [tokens, 24]",
+          [](auto& t) { t["input"].shape = {18, 12}; });
+  refused("is I32, but must hold floats",
+          [](auto& t) { t["input"].type = ElementType::kI32; });
+  refused("\"grad_output\" has shape [24, 9]",
+          [](auto& t) { t["grad_output"].shape = {24, 9}; });
+  refused("\"mask\" has shape [1]",
+          [](auto& t) { t["mask"] = RawTensor::Floats({1}, {1}); });
+  refused("\"mask\" holds -inf", [](auto& t) {
+    t["mask"] = RawTensor::Floats({9}, std::vector(9, -INFINITY));
+  });
+  ExpectFailure({"run", "--model", "tests/pretrained/cases/deepseek_v4_hash",
+                 "--input", kCase},
+                1, "token");
+}
+
+TEST(Run, NeverReplacesItsInputs) {
+  const fs::path folder = files::NewFolder();
+  for (const std::string& name : files::List(kModel)) {
+    files::Write(folder / name, files::Read(fs::path(kModel) / name));
+  }
+  for (const std::string& name : files::List(folder)) {
+    ExpectFailure(
+        {"run", "--model", folder, "--input", folder / "case.safetensors",
+         "--output", folder / "." / name},
+        2, "which is an input");
+  }
+  ExpectFailure({"quantize", folder, "--weights=int8", "--output",
+                 folder / "model.safetensors"},
+                2, "which is an input");
+}
+
+TEST(Run, SwapsInAnyRouter) {
+  for (const std::string& router : Registry<Router>::Global().Names()) {
+    EXPECT_THAT(Succeed({"run", "--model", kModel, "--router", router}),
+                AllOf(HasSubstr(router + ","), HasSubstr("scale=2.5")));
+  }
+}
+
+TEST(Inspect, CountsParametersAndMemory) {
+  // A router of 8 x 24, and 8 + 1 experts of 3 x 7 x 24, of which a token uses
+  // 3 + 1.
+  EXPECT_THAT(Succeed({"inspect", kModel}),
+              AllOf(HasSubstr("MoE layers: 1\n"), HasSubstr("node_limited"),
+                    HasSubstr("4,728 total, 2,208 active a token, 18.9 kB"),
+                    HasSubstr("  int4 ")));
+}
+
+TEST(Inspect, PrintsAConfigThatRunsTheSameWeights) {
+  const std::string json = Succeed({"inspect", kModel, "--json"});
+  EXPECT_EQ(LayerConfig::FromText(json).value().router.options["node_groups"],
+            4);
+  EXPECT_TRUE(
+      files::Read(Result({"--model", kModel, "--config", ConfigFile(json)})) ==
+      files::Read(Result({"--model", kModel})));
+}
+
+TEST(Quantize, WritesWhatQuantisingAtLoadGives) {
+  for (const std::string format : {"int8", "int4"}) {
+    const fs::path file = files::NewFolder() / "layers";
+    EXPECT_THAT(
+        Succeed({"quantize", kModel, "--weights", format, "--output", file}),
+        AllOf(HasSubstr("18.9 kB"), Not(HasSubstr(" 0.000%"))));
+    EXPECT_TRUE(files::Read(Result({"--model", file, "--layer=1"})) ==
+                files::Read(Result({"--model", kModel, "--weights", format})));
+    EXPECT_EQ(files::Values(file, "layers.1.router.weight"),
+              files::Values(fs::path(kModel) / "model.safetensors",
+                            "model.layers.1.mlp.gate.weight"));
+    EXPECT_THAT(Succeed({"inspect", file}), HasSubstr("weights=" + format));
+  }
+}
+
+TEST(List, ShowsPluginsAndTheirOptions) {
+  const std::string text = Succeed({"list"});
+  for (const char* word :
+       {"highway", "eigen", "node_limited", "max_nodes_per_token", "normalize",
+        "swiglu", "gate_limit", "int4", "gpt_oss"}) {
+    EXPECT_THAT(text, HasSubstr(word));
+  }
+}
+
+TEST(Text, FormatsNumbersAndLoads) {
+  EXPECT_EQ(CountText(-123456), "-123,456");
+  EXPECT_EQ(BytesText(999'999), "1.0 MB");
+  EXPECT_EQ(RangesText({{0, 3, 4, 5, 7}}), "0, 3-5, 7");
+  EXPECT_THAT(
+      LoadChart({{4, 0, 2}}),
+      HasSubstr("largest load / mean load: 2.00; idle experts: 1 of 3"));
+  EXPECT_THAT(LoadChart(std::vector<int64_t>(256, 1)), HasSubstr("248-255 |"));
+}
+
+}  // namespace
+}  // namespace moe::cli
