@@ -72,16 +72,19 @@ class Group {
     return out;
   }
 
+  // Sums go through temporaries, since Eigen orders them by the alignment of
+  // their destination, which may be the caller's memory.
   void AddGradients(const Linear& linear, const Matrix& in,
                     const Matrix& grad_out, Gradients& gradients) const {
     const int64_t outputs = grad_out.cols();
     if (gradients.Tracks(linear.weight)) {
       float* grad = &gradients.Of(*linear.weight)[index_ * outputs * in.cols()];
-      Matrix::Map(grad, outputs, in.cols()) += grad_out.transpose() * in;
+      Matrix::Map(grad, outputs, in.cols()) +=
+          Matrix(grad_out.transpose() * in);
     }
     if (gradients.Tracks(linear.bias)) {
       RowVector::Map(&gradients.Of(*linear.bias)[index_ * outputs], outputs) +=
-          grad_out.colwise().sum();
+          RowVector(grad_out.colwise().sum());
     }
   }
 
