@@ -1,8 +1,13 @@
 #include "tests/kit/trial.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <map>
+#include <new>
 #include <numeric>
 #include <span>
 #include <string>
@@ -16,6 +21,7 @@
 #include "moe/config/json.h"
 #include "moe/layer/cache.h"
 #include "moe/parameters/gradients.h"
+#include "moe/simd/rows.h"
 
 namespace moe::kit {
 namespace {
@@ -41,34 +47,43 @@ OwnedRouting PickRows(const Routing& routing, std::span<const int64_t> picked) {
   return rows;
 }
 
-// A matrix in either type.
-class Operand {
+// Values that end where an unreadable page begins, so that a kernel which runs
+// past their end crashes.
+class FencedValues {
  public:
-  Operand(const Sample& sample, const std::vector<float>& values)
-      : sample_(sample), wide_(values) {
-    for (const float value : values) narrow_.push_back(hwy::BF16FromF32(value));
+  FencedValues(DType type, const std::vector<float>& values)
+      : type_(type),
+        count_(std::ssize(values)),
+        usable_(RoundUp(count_ * SizeOf(type), getpagesize())),
+        memory_(mmap(nullptr, usable_ + 1, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (memory_ == MAP_FAILED) throw std::bad_alloc();
+    mprotect(memory_, usable_, PROT_READ | PROT_WRITE);
+    ConvertRow(DType::kF32, values.data(), type, data(), count_);
   }
-  explicit Operand(const Sample& sample)
-      : Operand(sample, std::vector<float>(sample.x.size(), NAN)) {}
+  FencedValues(DType type, size_t count)
+      : FencedValues(type, std::vector<float>(count, NAN)) {}
+  FencedValues(const FencedValues&) = delete;
+  FencedValues& operator=(const FencedValues&) = delete;
+  ~FencedValues() { munmap(memory_, usable_ + 1); }
 
-  Tensor View() {
-    return sample_.type == DType::kF32
-               ? Tensor(wide_.data(), sample_.tokens(), sample_.width)
-               : Tensor(narrow_.data(), sample_.tokens(), sample_.width);
+  void* data() const {
+    return static_cast<char*>(memory_) + usable_ - count_ * SizeOf(type_);
   }
-
+  Tensor Rows(int64_t width) const {
+    return {data(), type_, count_ / width, width, width};
+  }
   std::vector<float> ToFloats() const {
-    std::vector<float> values = wide_;
-    if (sample_.type == DType::kBF16) {
-      std::ranges::transform(narrow_, values.begin(), hwy::F32FromBF16);
-    }
+    std::vector<float> values(count_);
+    ConvertRow(type_, data(), DType::kF32, values.data(), count_);
     return values;
   }
 
  private:
-  const Sample& sample_;
-  std::vector<float> wide_;
-  std::vector<BFloat16> narrow_;
+  DType type_;
+  int64_t count_;
+  int64_t usable_;
+  void* memory_;
 };
 
 absl::Status CompareExperts(const Routing& got, const Routing& expected) {
@@ -111,8 +126,8 @@ Sample Sample::Pick(std::span<const int64_t> picked) const {
 
 void Sample::RoundToBFloat16() {
   type = DType::kBF16;
-  x = Operand(*this, x).ToFloats();
-  grad_y = Operand(*this, grad_y).ToFloats();
+  x = FencedValues(type, x).ToFloats();
+  grad_y = FencedValues(type, grad_y).ToFloats();
 }
 
 Batch Sample::View() const {
@@ -193,34 +208,39 @@ Context PoisonedContext(int threads) {
 absl::StatusOr<Outcome> RunBothPasses(const MoELayer& layer,
                                       const Sample& sample, int threads) {
   Context context = PoisonedContext(threads);
-  Operand x(sample, sample.x);
-  Operand y(sample);
+  const FencedValues x(sample.type, sample.x);
+  const FencedValues y(sample.type, sample.x.size());
   Batch batch = sample.View();
-  batch.x = x.View();
+  batch.x = x.Rows(sample.width);
   const Routing replay = sample.replay ? Routing(*sample.replay) : Routing();
   if (sample.replay) batch.replay = &replay;
   Cache cache;
-  MOE_RETURN_IF_ERROR(layer.Forward(context, batch, y.View(), &cache));
+  MOE_RETURN_IF_ERROR(
+      layer.Forward(context, batch, y.Rows(sample.width), &cache));
 
   Outcome outcome{.width = sample.width,
                   .y = y.ToFloats(),
                   .routing = OwnedRouting(cache.routing()),
                   .choices = OwnedRouting(cache.choices())};
   Gradients gradients;
-  const ParameterSet& parameters = layer.parameters();
-  for (int64_t i = 0; i < parameters.size(); ++i) {
-    const ParameterSpec& spec = parameters[i].spec();
-    if (!spec.trainable) continue;
-    std::vector<float>& memory = outcome.gradients[spec.name];
-    memory.assign(spec.size(), NAN);
-    gradients.Track(parameters[i], memory.data());
+  std::map<const Parameter*, FencedValues> memories;
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    const Parameter& parameter = layer.parameters()[i];
+    if (!parameter.spec().trainable) continue;
+    const FencedValues& memory =
+        memories.try_emplace(&parameter, DType::kF32, parameter.spec().size())
+            .first->second;
+    gradients.Track(parameter, static_cast<float*>(memory.data()));
   }
-  Operand grad_y(sample, sample.grad_y);
-  Operand grad_x(sample);
-  MOE_RETURN_IF_ERROR(
-      layer.Backward(context, cache, grad_y.View(), grad_x.View(), gradients));
-  // Reading writes the zeros of a gradient that backward did not reach.
-  for (int64_t i = 0; i < parameters.size(); ++i) gradients.Of(parameters[i]);
+  const FencedValues grad_y(sample.type, sample.grad_y);
+  const FencedValues grad_x(sample.type, sample.x.size());
+  MOE_RETURN_IF_ERROR(layer.Backward(context, cache, grad_y.Rows(sample.width),
+                                     grad_x.Rows(sample.width), gradients));
+  for (const auto& [parameter, memory] : memories) {
+    const std::span<const float> values = gradients.Of(*parameter);
+    outcome.gradients[parameter->spec().name].assign(values.begin(),
+                                                     values.end());
+  }
   outcome.grad_x = grad_x.ToFloats();
   return outcome;
 }
