@@ -1,8 +1,9 @@
 // The vector decode of each format, into words that the target multiplies.
 //
-// A codec is made for one DecodeJob. Decode(run, column, emit) decodes
-// kRunWords code words of one vector of columns, and calls emit(words) for each
-// of their steps in turn.
+// A codec is made for one DecodeJob. For one vector of columns,
+// TablesOf(run, column) is what a run of kRunWords code words has in common,
+// and Decode(tables, word, column, emit) calls emit(words) for each step of a
+// word.
 
 #if defined(BACKENDS_HIGHWAY_KERNELS_CODECS_INL_H_) == \
     defined(HWY_TARGET_TOGGLE)
@@ -120,13 +121,16 @@ class Codec {
   static constexpr Arithmetic kArithmetic =
       ArithmeticFor({kType}, kHasBf16Dot, kHasInt8Dot);
   static constexpr int64_t kRunWords = kWordsInRun;
-  static constexpr int64_t kRunSteps =
-      kRunWords * kWeightsPerWord / ValuesPerWord(kArithmetic);
+  static constexpr int64_t kStepsPerWord =
+      kWeightsPerWord / ValuesPerWord(kArithmetic);
   static constexpr bool kMayHaveHighDigits = kType == Format::Type::kMxfp4;
 
   explicit Codec(const DecodeJob& job) : side_(job.side), codes_(job.codes) {}
 
   static bool NeedsAnotherPass() { return false; }
+  static HWY_INLINE Bytes TablesOf(int64_t /*run*/, int64_t /*column*/) {
+    return Byte(0);
+  }
 
  protected:
   HWY_INLINE Words Side(int64_t word, int64_t column) const {
@@ -145,8 +149,9 @@ struct Bf16Codec : Codec<Format::Type::kBF16, 2> {
   using Codec::Codec;
 
   template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
-    EmitBf16Pairs(Codes(run, column), emit);
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    EmitBf16Pairs(Codes(word, column), emit);
   }
 };
 
@@ -154,9 +159,10 @@ struct F16Codec : Codec<Format::Type::kF16, 2> {
   using Codec::Codec;
 
   template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
-    emit(Widen(Codes(run, column)));
-    emit(Widen(hn::ShiftRight<16>(Codes(run, column))));
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    emit(Widen(Codes(word, column)));
+    emit(Widen(hn::ShiftRight<16>(Codes(word, column))));
   }
 
   static HWY_INLINE Words Widen(Words low_halves) {
@@ -171,9 +177,10 @@ struct Int8Codec : Codec<Format::Type::kInt8, 4> {
   using Codec::Codec;
 
   template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
     const Shorts values =
-        AsShorts(hn::Xor(AsBytes(Codes(run, column)), Byte(kInt8Offset)));
+        AsShorts(hn::Xor(AsBytes(Codes(word, column)), Byte(kInt8Offset)));
     EmitIntegers(hn::ShiftRight<8>(hn::ShiftLeft<8>(values)),
                  hn::ShiftRight<8>(values), emit);
   }
@@ -186,8 +193,9 @@ struct Fp8Codec : Codec<Format::Type::kFp8, 4> {
   alignas(64) static constexpr auto kLow = Bf16Bytes<128>(16, E4M3::ToFloat);
 
   template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
-    const Bytes codes = AsBytes(Codes(run, column));
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    const Bytes codes = AsBytes(Codes(word, column));
     const Bytes magnitude = hn::And(codes, Byte(0x7F));
     Bytes high = Lookup128(kHigh.data(), magnitude);
     Bytes low = Lookup128(kLow.data(), magnitude);
@@ -220,8 +228,9 @@ struct Int4GroupedCodec : Codec<Format::Type::kInt4Grouped, 8> {
   alignas(16) static constexpr auto kLow = Bf16Bytes<16>(16, GroupedInt4Value);
 
   template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
-    const Bytes low = AsBytes(Codes(run, column));
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    const Bytes low = AsBytes(Codes(word, column));
     const Bytes high = HighNibbles(low);
     EmitBf16Bytes(Lookup16(kHigh.data(), low), Lookup16(kLow.data(), low),
                   emit);
@@ -274,31 +283,26 @@ class CodebookCodec : public Codec<kType, 8, kWordsInRun> {
  public:
   using Codec<kType, 8, kWordsInRun>::Codec;
 
+  template <typename Emit>
+  HWY_INLINE void Decode(Bytes tables, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    const Bytes pairs = AsBytes(this->Codes(word, column));
+    LookUp(kTables, tables, pairs, emit);
+    LookUp(kTables, tables, HighNibbles(pairs), emit);
+  }
+
  protected:
   static constexpr Tables kTables{kCodebook};
-
-  template <typename Emit>
-  HWY_INLINE void DecodeWith(Bytes table, int64_t run, int64_t column,
-                             const Emit& emit) const {
-    HWY_UNROLL(4)
-    for (int64_t word = 0; word < kWordsInRun; ++word) {
-      const Bytes pairs =
-          AsBytes(this->Codes(run * kWordsInRun + word, column));
-      LookUp(kTables, table, pairs, emit);
-      LookUp(kTables, table, HighNibbles(pairs), emit);
-    }
-  }
 };
 
 struct Int4Codec
     : CodebookCodec<Format::Type::kInt4, kInt4Codebook, kInt4Run / 8> {
   using CodebookCodec::CodebookCodec;
 
-  template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
+  HWY_INLINE Bytes TablesOf(int64_t run, int64_t column) const {
     const Words tables = hn::ShiftRightSame(Side(run >> 1, column),
                                             static_cast<int>(run & 1) * 4);
-    DecodeWith(hn::And(AsBytes(tables), Byte(7)), run, column, emit);
+    return hn::And(AsBytes(tables), Byte(7));
   }
 };
 
@@ -358,9 +362,11 @@ class Mxfp4Codec : public CodebookCodec<Format::Type::kMxfp4, kMxfp4Codebook,
 
   bool NeedsAnotherPass() const { return more_; }
 
-  template <typename Emit>
-  HWY_INLINE void Decode(int64_t run, int64_t column, const Emit& emit) const {
-    DecodeWith(TableOf(run, column), run, column, emit);
+  HWY_INLINE Bytes TablesOf(int64_t run, int64_t column) const {
+    const Bytes word_starts = hn::And(hn::Iota(ByteTag(), 0), Byte(12));
+    return hn::TableLookupBytes(
+        AsBytes(hn::Load(WordTag(), tables_ + (run >> 2) * kPanel + column)),
+        hn::Or(word_starts, Byte(static_cast<uint8_t>(run & 3))));
   }
 
   // For 8-bit arithmetic.
@@ -368,7 +374,7 @@ class Mxfp4Codec : public CodebookCodec<Format::Type::kMxfp4, kMxfp4Codebook,
     const Words nibbles = hn::ShiftRightSame(Codes(step >> 1, column),
                                              static_cast<int>(step & 1) * 4);
     Words values = nibbles;
-    LookUp(kTables, TableOf(step >> 3, column), AsBytes(nibbles),
+    LookUp(kTables, TablesOf(step >> 3, column), AsBytes(nibbles),
            [&](Words words) MOE_VECTOR_LAMBDA { values = words; });
     return values;
   }
@@ -376,13 +382,6 @@ class Mxfp4Codec : public CodebookCodec<Format::Type::kMxfp4, kMxfp4Codebook,
  private:
   static constexpr int64_t kSideWords =
       4;  // In a whole block; each has four groups.
-
-  HWY_INLINE Bytes TableOf(int64_t run, int64_t column) const {
-    const Bytes word_starts = hn::And(hn::Iota(ByteTag(), 0), Byte(12));
-    return hn::TableLookupBytes(
-        AsBytes(hn::Load(WordTag(), tables_ + (run >> 2) * kPanel + column)),
-        hn::Or(word_starts, Byte(static_cast<uint8_t>(run & 3))));
-  }
 
   HWY_ALIGN uint32_t tables_[kSideWords * kPanel];
   bool more_ = false;

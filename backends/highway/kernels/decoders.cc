@@ -19,19 +19,26 @@ HWY_INLINE void DecodeAll(const Codec& codec, const DecodeJob& job,
   Prefetcher prefetcher = shared_prefetcher;
   for (int64_t run = 0, runs = job.code_words / Codec::kRunWords; run < runs;
        ++run) {
-    const auto decode = [&](int vector) MOE_VECTOR_LAMBDA {
-      if (vector >= kTileVectors) return;
-      for (int64_t tick = vector; tick < Codec::kRunWords; tick += kTileVectors)
-        prefetcher.Tick();
-      int64_t step = run * Codec::kRunSteps;
-      codec.Decode(run, vector * LaneCount(),
-                   [&](Words words)
-                       MOE_VECTOR_LAMBDA { emit(step++, vector, words); });
+    const auto tables_of = [&](int vector) MOE_VECTOR_LAMBDA {
+      return codec.TablesOf(run, vector % kTileVectors * LaneCount());
     };
-    decode(0);
-    decode(1);
-    decode(2);
-    decode(3);
+    const Bytes t0 = tables_of(0), t1 = tables_of(1), t2 = tables_of(2),
+                t3 = tables_of(3);
+    const int64_t end = (run + 1) * Codec::kRunWords;
+    for (int64_t word = run * Codec::kRunWords; word < end; ++word) {
+      prefetcher.Tick();
+      const auto decode = [&](int vector, Bytes tables) MOE_VECTOR_LAMBDA {
+        if (vector >= kTileVectors) return;
+        int64_t step = word * Codec::kStepsPerWord;
+        codec.Decode(tables, word, vector * LaneCount(),
+                     [&](Words words)
+                         MOE_VECTOR_LAMBDA { emit(step++, vector, words); });
+      };
+      decode(0, t0);
+      decode(1, t1);
+      decode(2, t2);
+      decode(3, t3);
+    }
   }
   shared_prefetcher = prefetcher;
 }

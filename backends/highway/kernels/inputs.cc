@@ -129,6 +129,7 @@ InputLayout::InputLayout(const TileKernels& kernels, const Format& weights,
                weights.type == Format::Type::kInt4),
       cols_(cols),
       padded_(RoundUp(cols, weights.geometry().granule)),
+      value_words_(padded_ / values_per_word_),
       block_(weights.geometry().block_weights) {}
 
 void InputLayout::PrepareRow(DType type, const void* row,

@@ -30,7 +30,7 @@ class InputLayout {
   }
 
   int64_t BlockWord(int64_t block) const {
-    return padded_ / values_per_word_ + block * int64_t{sizeof(InputBlock) / 4};
+    return value_words_ + block * int64_t{sizeof(InputBlock) / 4};
   }
   int64_t row_words() const {
     return BlockWord(integer() ? CeilDiv(padded_, block_) : 0);
@@ -50,6 +50,7 @@ class InputLayout {
   bool rotated_;
   int64_t cols_;
   int64_t padded_;
+  int64_t value_words_;
   int64_t block_;
 };
 

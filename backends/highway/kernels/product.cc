@@ -4,6 +4,7 @@
 #include <cstdint>
 
 namespace moe {
+
 namespace {
 
 constexpr int64_t kLineBytes =
@@ -67,8 +68,6 @@ Product::Product(const TileKernels& kernels, const Format& format,
       input_(kernels, format, depth),
       transposed_(transposed),
       depth_(RoundUp(depth, geometry_.granule)),
-      block_depth_(format.quantized() ? geometry_.block_weights
-                                      : kBlockSteps * input_.values_per_word()),
       cols_(cols),
       row_words_(format.RowWords(cols)) {}
 
@@ -95,49 +94,61 @@ void Product::Run(const ProductJob& job, Workspace& workspace,
                      .inputs = workspace.input_rows,
                      .has_high_digits = input_.has_high_digits(),
                      .sums = workspace.sum_rows};
+  const int64_t block_depth = BlockDepth(rows);
+  const int64_t blocks = CeilDiv(depth_, block_depth);
+  const BlockShape whole = ShapeOf(std::min(block_depth, depth_));
+  const BlockShape last = ShapeOf(depth_ - (blocks - 1) * block_depth);
+  // With one tile the weights are read as they arrive. With more, the first
+  // tile needs the whole block at once.
+  const bool streams = rows <= kTileRows && decoder_.store == nullptr &&
+                       kernels_.strip_width == kPanel;
+  const int64_t lead =
+      std::min(streams ? kStreamingLead : whole.words, row_words_) * kPanel;
+
   for (int64_t panel = job.first_panel; panel < job.end_panel; ++panel) {
     SinkAdapter adapter(sink, workspace.sums, job.inputs.first, panel);
-    for (int64_t first = 0; first < depth_; first += block_depth_) {
-      const bool last = first + block_depth_ >= depth_;
-      block.word = first / input_.values_per_word();
-      block.steps =
-          std::min(block_depth_, depth_ - first) / input_.values_per_word();
-      block.next_word = last ? 0 : block.word + block.steps;
-      block.accumulate = first > 0;
+    for (int64_t index = 0; index < blocks; ++index) {
+      const bool is_last = index == blocks - 1;
+      const BlockShape& shape = is_last ? last : whole;
+      block.word = index * whole.steps;
+      block.steps = shape.steps;
+      block.next_word = is_last ? 0 : block.word + block.steps;
+      block.input_block = input_.BlockWord(index);
+      block.accumulate = index > 0 && format_.quantized();
+      block.resume = index > 0 && !format_.quantized();
+      block.observer = is_last ? &adapter : nullptr;
       if (transposed_) {
-        RunTransposedBlock(job, panel, first, block, last ? &adapter : nullptr,
-                           workspace);
+        RunTransposedBlock(job, panel, index * block_depth, block, workspace);
       } else {
-        RunStoredBlock(job, panel, first, block, last ? &adapter : nullptr,
+        const uint32_t* start =
+            job.matrix + (panel * row_words_ + index * whole.words) * kPanel;
+        RunStoredBlock(start, shape, PrefetchFrom(job, start + lead), block,
                        workspace);
       }
     }
   }
 }
 
-void Product::RunStoredBlock(const ProductJob& job, int64_t panel,
-                             int64_t first, BlockProduct block,
-                             TileObserver* observer,
+int64_t Product::BlockDepth(int64_t rows) const {
+  if (format_.quantized()) return geometry_.block_weights;
+  // With a few tiles, the next block arrives while this one is being reread,
+  // and L1 must hold both.
+  const bool halved = !transposed_ && rows > kTileRows && rows <= 4 * kTileRows;
+  return (halved ? kBlockSteps / 2 : kBlockSteps) * input_.values_per_word();
+}
+
+Product::BlockShape Product::ShapeOf(int64_t weights) const {
+  return {weights / input_.values_per_word(), geometry_.Words(weights),
+          weights / geometry_.weights_per_word};
+}
+
+void Product::RunStoredBlock(const uint32_t* start, const BlockShape& shape,
+                             Prefetcher prefetcher, BlockProduct block,
                              Workspace& workspace) const {
-  const int64_t weights = std::min(block_depth_, depth_ - first);
-  const int64_t index = first / block_depth_;
-  const int64_t block_words = geometry_.Words(block_depth_);
-  const uint32_t* start =
-      job.matrix + (panel * row_words_ + index * block_words) * kPanel;
-  const uint32_t* codes = start + geometry_.HeaderWords(weights) * kPanel;
-
-  // With one tile the weights are read as they arrive. With more, the first
-  // tile needs the whole block at once.
-  const bool one_tile = block.rows <= kTileRows && decoder_.store == nullptr &&
-                        kernels_.strip_width == kPanel;
-  const int64_t lead =
-      std::min(one_tile ? kStreamingLead : block_words, row_words_);
-  Prefetcher prefetcher = PrefetchFrom(job, start + lead * kPanel);
-  const int64_t strip_bytes =
-      geometry_.Words(weights) * kernels_.strip_width * 4;
-
+  TileObserver* const observer = block.observer;
+  const uint32_t* codes = start + (shape.words - shape.code_words) * kPanel;
+  const int64_t strip_bytes = shape.words * kernels_.strip_width * 4;
   block.prefetcher = &prefetcher;
-  block.input_block = input_.BlockWord(index);
   for (; block.column < kPanel; block.column += kernels_.strip_width) {
     const float* stored_scales =
         geometry_.has_scale
@@ -151,7 +162,7 @@ void Product::RunStoredBlock(const ProductJob& job, int64_t panel,
       DecodeAndMultiply(
           {.side = start + (geometry_.has_scale ? kPanel : 0) + block.column,
            .codes = codes + block.column,
-           .code_words = weights / geometry_.weights_per_word,
+           .code_words = shape.code_words,
            .scales = workspace.scales},
           block, strip_bytes, workspace);
     } else {
@@ -203,8 +214,8 @@ void Product::DecodeAndMultiply(DecodeJob decode, BlockProduct block,
 // The block's weights lie in a few stored panels, a run of lines in each.
 void Product::RunTransposedBlock(const ProductJob& job, int64_t panel,
                                  int64_t first, BlockProduct block,
-                                 TileObserver* observer,
                                  Workspace& workspace) const {
+  const int64_t block_depth = BlockDepth(block.rows);
   const int64_t run_words = kPanel / geometry_.weights_per_word;
   const auto run_at = [&](const uint32_t* matrix, int64_t output_panel,
                           int64_t row) {
@@ -212,7 +223,7 @@ void Product::RunTransposedBlock(const ProductJob& job, int64_t panel,
            (row / kPanel * row_words_ + output_panel * run_words) * kPanel;
   };
   const int64_t words = std::min(run_words, row_words_ - panel * run_words);
-  const int64_t end = std::min(first + block_depth_, depth_);
+  const int64_t end = std::min(first + block_depth, depth_);
   uint32_t* out = workspace.block;
   for (int64_t row = first; row < end; row += kPanel) {
     const uint32_t* run = run_at(job.matrix, panel, row);
@@ -243,14 +254,13 @@ void Product::RunTransposedBlock(const ProductJob& job, int64_t panel,
     prefetcher =
         Prefetcher(next, run_words * kLineBytes, row_words_ * kLineBytes);
   const int64_t next_runs = CeilDiv(
-      std::min(block_depth_, end < depth_ ? depth_ - end : depth_), kPanel);
+      std::min(block_depth, end < depth_ ? depth_ - end : depth_), kPanel);
   prefetcher.Pace(next_runs * run_words * kLineBytes,
                   Ticks(block) * kPanel / kernels_.strip_width);
 
   block.weights = workspace.block;
   block.weight_stride = kPanel;
   block.prefetcher = &prefetcher;
-  block.observer = observer;
   MultiplyStrips(kernels_, input_.arithmetic(), block);
 }
 

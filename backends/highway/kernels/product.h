@@ -75,15 +75,23 @@ class Product {
   Product(const TileKernels& kernels, const Format& format, int64_t depth,
           int64_t cols, bool transposed);
 
-  // Each runs one block, which starts at input column `first`, over all strips.
-  // `observer` is null unless it is the panel's last block.
-  void RunStoredBlock(const ProductJob& job, int64_t panel, int64_t first,
-                      BlockProduct block, TileObserver* observer,
+  // For one row of a block.
+  struct BlockShape {
+    int64_t steps;
+    int64_t words;
+    int64_t code_words;
+  };
+
+  // The weights of one row that go in a block.
+  int64_t BlockDepth(int64_t rows) const;
+  BlockShape ShapeOf(int64_t weights) const;
+
+  // These two run one block over all its strips.
+  void RunStoredBlock(const uint32_t* start, const BlockShape& shape,
+                      Prefetcher prefetcher, BlockProduct block,
                       Workspace& workspace) const;
   void RunTransposedBlock(const ProductJob& job, int64_t panel, int64_t first,
-                          BlockProduct block, TileObserver* observer,
-                          Workspace& workspace) const;
-
+                          BlockProduct block, Workspace& workspace) const;
   // Runs the passes over one strip, and spreads `prefetch_bytes` over them.
   void DecodeAndMultiply(DecodeJob decode, BlockProduct block,
                          int64_t prefetch_bytes, Workspace& workspace) const;
@@ -96,8 +104,8 @@ class Product {
   Decoder decoder_;
   InputLayout input_;
   bool transposed_;
-  int64_t depth_;        // The length of the reduction, padded.
-  int64_t block_depth_;  // And of one block.
+  int64_t depth_;  // The length of the reduction, padded.
+
   int64_t cols_;
   int64_t row_words_;
 };

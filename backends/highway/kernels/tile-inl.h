@@ -88,6 +88,15 @@ HWY_INLINE void RunTile(const BlockProduct& product, int64_t first,
     });
   }
 
+  if constexpr (!IsInteger(kArithmetic)) {
+    if (product.resume) {
+      for_each_sum([&](int row, int vector, Sum& sum) MOE_VECTOR_LAMBDA {
+        sum = hn::LoadU(df, product.sums[first + row] + product.column +
+                                vector * LaneCount());
+      });
+    }
+  }
+
   multiply(for_each_sum);
 
   // Read before any store, which could alias them for all that the compiler

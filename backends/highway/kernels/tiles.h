@@ -43,6 +43,9 @@ struct BlockProduct {
   float* const* sums;
   int64_t column;
   bool accumulate;
+  // For unscaled floats: carries on from the sums instead of adding to them, so
+  // that the result does not depend on where the blocks end.
+  bool resume;
 
   Prefetcher* prefetcher;  // Ticks every kStepsPerTick steps of every tile.
   TileObserver* observer;  // May be null.
