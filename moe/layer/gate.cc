@@ -167,20 +167,29 @@ Routing Gate::ChooseTopK(Context& context, const RouterInput& input,
   const std::span<float> weights = keep.Allocate<float>(offsets.back());
   if (replay != nullptr) std::ranges::copy(replay->experts, experts.begin());
 
-  const PerWorker<float> scratch(context, experts_);
+  constexpr int64_t kTokensAtOnce = 16;  // Their logits stay in L1.
+  const Arena::Scope scope(context.scratch());
+  const PerWorker<float> scratch(context, kTokensAtOnce * experts_);
+  const std::span<float> chosen =
+      context.scratch().Allocate<float>(offsets.back());
   context.ForRanges(
       tokens, kCostPerExpert * experts_,
       [&](int64_t begin, int64_t end, int worker) {
-        for (int64_t token = begin; token < end; ++token) {
-          const std::span<const float> z = input.LogitsOf(token);
-          const std::span<int32_t> chosen = RowOf(experts, offsets, token);
-          const std::span<float> shares = RowOf(weights, offsets, token);
+        for (int64_t first = begin; first < end; first += kTokensAtOnce) {
+          const int64_t count = std::min(kTokensAtOnce, end - first);
+          const ConstTensor logits(input.logits.At(first), DType::kF32, count,
+                                   experts_, input.logits.stride);
+          const int64_t start = offsets[first];
+          const int64_t assignments = offsets[first + count] - start;
           if (replay == nullptr) {
-            ChooseExperts(gating(), z, input.selection_bias, chosen,
-                          scratch[worker]);
+            ChooseExperts(gating(), logits, input.selection_bias, input.top_k,
+                          &experts[start], scratch[worker]);
           }
-          ComputeShares(gating(), z, chosen, shares, scratch[worker]);
-          Scale(batch.x.type, chosen, shares);
+          ComputeSharesOfRows(gating(), logits,
+                              {offsets.subspan(first, count + 1), experts},
+                              weights, chosen, scratch[worker]);
+          Scale(batch.x.type, experts.subspan(start, assignments),
+                weights.subspan(start, assignments));
         }
       });
   return Routing{offsets, experts, weights};
@@ -224,10 +233,13 @@ absl::StatusOr<Routing> Gate::Select(Context& context, const RouterInput& input,
 
 void Gate::Scale(DType type, std::span<const int32_t> experts,
                  std::span<float> shares) const {
-  for (size_t i = 0; i < experts.size(); ++i) {
-    shares[i] *= ScaleOf(experts[i]);
-    if (type == DType::kBF16) {
-      shares[i] = hwy::F32FromBF16(hwy::BF16FromF32(shares[i]));
+  if (expert_scale_ != nullptr || gating().scale != 1) {
+    for (size_t i = 0; i < experts.size(); ++i)
+      shares[i] *= ScaleOf(experts[i]);
+  }
+  if (type == DType::kBF16) {
+    for (float& share : shares) {
+      share = hwy::F32FromBF16(hwy::BF16FromF32(share));
     }
   }
 }

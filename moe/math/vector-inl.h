@@ -7,7 +7,8 @@
 #define MOE_MATH_VECTOR_INL_H_
 #endif
 
-#include "hwy/contrib/math/math-inl.h"
+#include <numbers>
+
 #include "hwy/highway.h"
 #include "moe/math/activation.h"
 
@@ -30,11 +31,27 @@ HWY_INLINE V IfLess(V a, V b, V yes, V no) {
   return hn::IfThenElse(hn::Lt(a, b), yes, no);
 }
 
-// Highway's Exp is valid up to 104, where it is infinite, and turns NaN into 0.
+// Within 3 ulp; 0 below -87.7 and infinite above 88.4. Highway's Exp takes half
+// as long again, for the ends of the range, and turns NaN into 0.
 template <typename V>
 HWY_INLINE V Exponential(V x) {
-  const V value = hn::Exp(hn::DFromV<V>(), hn::Min(x, Splat(x, 104)));
-  return hn::IfThenElse(hn::IsNaN(x), x, value);
+  const hn::DFromV<V> d;
+  const hn::RebindToSigned<decltype(d)> di;
+  x = IfLess(x, Splat(x, -88), Splat(x, -88),
+             IfLess(Splat(x, 89), x, Splat(x, 89), x));
+  // The sum's low bits are n + 127, the exponent field of 2^n, for x = n ln 2 +
+  // r.
+  const V rounder = Splat(x, 0x1.8p23F + 127);
+  const V sum = hn::MulAdd(x, Splat(x, std::numbers::log2e_v<float>), rounder);
+  const V n = Sub(sum, rounder);
+  const V r = hn::NegMulAdd(n, Splat(x, 1.42860677e-6F),
+                            hn::NegMulAdd(n, Splat(x, 0.693145752F), x));
+  V power = hn::MulAdd(r, Splat(x, 0.00829028866F), Splat(x, 0.0418981185F));
+  power = hn::MulAdd(power, r, Splat(x, 0.166676377F));
+  power = hn::MulAdd(power, r, Splat(x, 0.499991481F));
+  power = hn::MulAdd(power, r, Splat(x, 0.999999706F));
+  power = hn::MulAdd(power, r, Splat(x, 1));
+  return Mul(power, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(di, sum))));
 }
 
 template <typename V>

@@ -38,6 +38,44 @@ float LogScoreSlope(Score score, float logit) {
   return scalar::Logistic(logit) / (2 * softplus);
 }
 
+void Gather(const float* from, std::span<const int32_t> experts, float* to) {
+  for (const int32_t expert : experts) *to++ = from[expert];
+}
+
+// The scores of the `chosen` logits, perhaps times a common factor.
+void ScoreChosen(const Gating& gating, std::span<const float> logits,
+                 std::span<const int32_t> experts, std::span<float> chosen,
+                 std::span<float> scores, std::span<float> scratch) {
+  const bool softmax = gating.score == Score::kSoftmax;
+  // Ratios of exponentials need only the chosen logits, and cannot underflow.
+  if (IgnoresCommonFactor(gating) &&
+      (softmax || std::ranges::all_of(
+                      chosen, [](float z) { return z < kExponentialTail; }))) {
+    if (gating.score == Score::kSqrtSoftplus) {
+      for (float& logit : chosen) logit /= 2;
+    }
+    Softmax(chosen, scores);
+  } else if (softmax) {
+    Softmax(logits, scratch);
+    Gather(scratch.data(), experts, scores.data());
+  } else {
+    ComputeScores(gating.score, chosen, scores);
+  }
+}
+
+// Returns whether the divisor depends on the scores.
+bool Normalize(const Gating& gating, std::span<float> scores) {
+  if (!gating.normalize) return false;
+  if (gating.score == Score::kSoftmax && IgnoresCommonFactor(gating) &&
+      gating.norm_order == 1)
+    return true;
+  const float norm = Norm(scores, gating.norm_order) + gating.norm_epsilon;
+  const bool floored = norm < gating.norm_floor;
+  const float divisor = floored ? gating.norm_floor : norm;
+  for (float& score : scores) score /= divisor;
+  return !floored;
+}
+
 }  // namespace
 
 void ComputeScores(Score score, std::span<const float> logits,
@@ -55,50 +93,47 @@ void ComputeScores(Score score, std::span<const float> logits,
   }
 }
 
-void ChooseExperts(const Gating& gating, std::span<const float> logits,
-                   std::span<const float> bias, std::span<int32_t> experts,
+void ChooseExperts(const Gating& gating, ConstTensor logits,
+                   std::span<const float> bias, int64_t top_k, int32_t* experts,
                    std::span<float> scratch) {
   // Logits have the order of the scores, and do not saturate into ties.
-  if (bias.empty() && !gating.groups.limits()) {
-    TopK(logits, experts);
-    return;
+  if (bias.empty() && !gating.groups.limits())
+    return TopKOfRows(logits, top_k, experts);
+  const size_t count = logits.cols;
+  const Tensor scores(scratch.data(), logits.rows, logits.cols);
+  for (int64_t t = 0; t < logits.rows; ++t) {
+    ComputeScores(gating.score, {logits.Row(t), count}, {scores.Row(t), count});
+    if (!bias.empty())
+      AddScaled(1, DType::kF32, bias.data(), {scores.Row(t), count});
   }
-  ComputeScores(gating.score, logits, scratch);
-  if (!bias.empty()) AddScaled(1, DType::kF32, bias.data(), scratch);
-  MaskGroups(scratch, gating.groups.count, gating.groups.kept,
-             gating.groups.top);
-  TopK(scratch, experts);
+  MaskGroupsOfRows(scores, gating.groups.count, gating.groups.kept,
+                   gating.groups.top);
+  TopKOfRows(scores, top_k, experts);
 }
 
 bool ComputeShares(const Gating& gating, std::span<const float> logits,
                    std::span<const int32_t> experts, std::span<float> shares,
                    std::span<float> scratch) {
-  const bool softmax = gating.score == Score::kSoftmax;
-  const auto gather = [&](std::span<const float> from) {
-    for (size_t i = 0; i < experts.size(); ++i) shares[i] = from[experts[i]];
+  Gather(logits.data(), experts, shares.data());
+  ScoreChosen(gating, logits, experts, shares, shares, scratch);
+  return Normalize(gating, shares);
+}
+
+// Stage by stage, since a vector load waits long for fresh scalar stores.
+void ComputeSharesOfRows(const Gating& gating, ConstTensor logits,
+                         const Routing& choices, std::span<float> shares,
+                         std::span<float> chosen, std::span<float> scratch) {
+  const size_t count = logits.cols;
+  const auto row = [&](std::span<float> all, int64_t t) {
+    return all.subspan(choices.offsets[t], choices.ExpertsOf(t).size());
   };
-  gather(logits);
-  // Ratios of exponentials need only the chosen logits, and cannot underflow.
-  if (IgnoresCommonFactor(gating) &&
-      (softmax || std::ranges::all_of(
-                      shares, [](float z) { return z < kExponentialTail; }))) {
-    if (gating.score == Score::kSqrtSoftplus) {
-      for (float& logit : shares) logit /= 2;
-    }
-    Softmax(shares, shares);
-    if (gating.norm_order == 1) return true;
-  } else if (softmax) {
-    Softmax(logits, scratch);
-    gather(scratch);
-  } else {
-    ComputeScores(gating.score, shares, shares);
+  for (int64_t t = 0; t < logits.rows; ++t)
+    Gather(logits.Row(t), choices.ExpertsOf(t), row(chosen, t).data());
+  for (int64_t t = 0; t < logits.rows; ++t) {
+    ScoreChosen(gating, {logits.Row(t), count}, choices.ExpertsOf(t),
+                row(chosen, t), row(shares, t), scratch.first(count));
   }
-  if (!gating.normalize) return false;
-  const float norm = Norm(shares, gating.norm_order) + gating.norm_epsilon;
-  const bool floored = norm < gating.norm_floor;
-  const float divisor = floored ? gating.norm_floor : norm;
-  for (float& share : shares) share /= divisor;
-  return !floored;
+  for (int64_t t = 0; t < logits.rows; ++t) Normalize(gating, row(shares, t));
 }
 
 // Works on the gradient of log(score), which needs no division by a score.

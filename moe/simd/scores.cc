@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "moe/simd/scores.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
+#include "hwy/contrib/math/math-inl.h"
 #include "moe/math/vector-inl.h"
 #include "moe/simd/lanes-inl.h"
 
@@ -15,21 +16,34 @@ HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
 namespace {
 
-void Softmax(const float* logits, float* scores, int64_t count) {
+// exp(z - largest) in the first `lanes`, and 1 if both are minus infinity.
+HWY_INLINE Floats Power(Floats z, Floats largest, int64_t lanes) {
   const FloatTag d;
   const Floats lowest = hn::Set(d, -INFINITY);
-  Floats largest = lowest;
+  const auto all_lowest = hn::And(hn::Eq(z, lowest), hn::Eq(largest, lowest));
+  return hn::IfThenElseZero(
+      hn::FirstN(d, lanes),
+      Exponential(hn::IfThenZeroElse(all_lowest, hn::Sub(z, largest))));
+}
+
+void Softmax(const float* logits, float* scores, int64_t count) {
+  const FloatTag d;
+  // The chosen experts of a token: reloading a partial store would stall.
+  if (count <= LaneCount()) {
+    const Floats z = LoadSomeOr(-INFINITY, logits, count);
+    const Floats power = Power(z, hn::MaxOfLanes(d, z), count);
+    return StoreSome(hn::Div(power, hn::SumOfLanes(d, power)), d, scores,
+                     count);
+  }
+  Floats largest = hn::Set(d, -INFINITY);
   ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
     largest = hn::Max(largest, LoadSomeOr(-INFINITY, logits + i, lanes));
   });
   largest = hn::MaxOfLanes(d, largest);
   Floats sum = hn::Zero(d);
   ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-    const Floats z = LoadSome(d, logits + i, lanes);
-    const auto all_lowest = hn::And(hn::Eq(z, lowest), hn::Eq(largest, lowest));
-    const Floats power =
-        Exponential(hn::IfThenZeroElse(all_lowest, hn::Sub(z, largest)));
-    sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(d, lanes), power));
+    const Floats power = Power(LoadSome(d, logits + i, lanes), largest, lanes);
+    sum = hn::Add(sum, power);
     StoreSome(power, d, scores + i, lanes);
   });
   sum = hn::SumOfLanes(d, sum);

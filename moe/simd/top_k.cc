@@ -36,7 +36,10 @@ void TopKByHeap(const float* values, int64_t count, int32_t* indices,
   std::sort_heap(indices, indices + k, better);
 }
 
-// For each lane, how many of `others` are larger. `count` is a multiple of 4.
+// Rows that go through each stage together.
+constexpr int64_t kRowsAtOnce = 8;
+
+// For each lane, how many of `others` are larger. `count` is whole vectors.
 HWY_INLINE Ints CountLarger(Floats values, const float* others, int64_t count) {
   const IntTag di;
   const auto tally = [&](Ints sum, float other) MOE_VECTOR_LAMBDA {
@@ -46,96 +49,147 @@ HWY_INLINE Ints CountLarger(Floats values, const float* others, int64_t count) {
   };
   Ints even = hn::Zero(di);
   Ints odd = hn::Zero(di);
-  for (int64_t j = 0; j < count; j += 4) {
-    even = tally(tally(even, others[j]), others[j + 2]);
-    odd = tally(tally(odd, others[j + 1]), others[j + 3]);
+  for (const float* end = others + count; others < end; others += LaneCount()) {
+    const int64_t lanes = LaneCount();
+    HWY_UNROLL(8)
+    for (int64_t j = 0; j < lanes; j += 2) {
+      even = tally(even, others[j]);
+      odd = tally(odd, others[j + 1]);
+    }
   }
   return hn::Add(even, odd);
 }
 
-// Deals the values into `buckets` and returns the k-th largest of their
-// maxima, which at least k values reach, and seldom many more. Returns NaN if
-// the row has one.
-HWY_INLINE Floats Threshold(const float* values, int64_t count, int64_t k,
-                            int64_t buckets) {
-  const FloatTag d;
-  HWY_ALIGN float maxima[kMostCandidates];
-  Floats sum = hn::Zero(d);
-  for (int64_t bucket = 0; bucket < buckets; bucket += LaneCount()) {
-    Floats largest = hn::Set(d, -INFINITY);
-    for (int64_t i = bucket; i < count; i += buckets) {
-      const Floats v =
-          LoadSomeOr(-INFINITY, values + i, std::min(LaneCount(), count - i));
-      largest = hn::Max(largest, v);
-      sum = hn::Add(sum, v);  // Max may drop a NaN.
+// The usual case for one row, in stages with no branch that depends on the
+// values. It gives up on NaN, on ties near the top and on too many candidates.
+class RowSelection {
+ public:
+  // Deals the values into `buckets`, and keeps the largest in each.
+  HWY_INLINE void FindMaxima(const float* values, int64_t count,
+                             int64_t buckets) {
+    const FloatTag d;
+    Floats sum = hn::Zero(d);  // Max may drop a NaN.
+    for (int64_t bucket = 0; bucket < buckets; bucket += LaneCount()) {
+      Floats largest = hn::Set(d, -INFINITY);
+      const auto take = [&](Floats v) MOE_VECTOR_LAMBDA {
+        largest = hn::Max(largest, v);
+        sum = hn::Add(sum, v);
+      };
+      int64_t i = bucket;
+      for (; i + LaneCount() <= count; i += buckets)
+        take(hn::LoadU(d, values + i));
+      if (i < count) take(LoadSomeOr(-INFINITY, values + i, count - i));
+      hn::Store(largest, d, candidates_ + bucket);
     }
-    hn::Store(largest, d, maxima + bucket);
+    usable_ = hn::AllFalse(d, hn::IsNaN(sum));
   }
-  if (!hn::AllFalse(d, hn::IsNaN(sum))) return hn::NaN(d);
-  Floats threshold = hn::Inf(d);
-  for (int64_t bucket = 0; bucket < buckets; bucket += LaneCount()) {
-    const Floats v = hn::Load(d, maxima + bucket);
-    const auto in_top = hn::Lt(CountLarger(v, maxima, buckets),
-                               hn::Set(IntTag(), static_cast<int32_t>(k)));
-    threshold =
-        hn::MaskedMinOr(threshold, hn::RebindMask(d, in_top), threshold, v);
-  }
-  return hn::MinOfLanes(d, threshold);
-}
 
-// The usual case, with no branch that depends on the values. Gives up on NaN,
-// on ties near the top and on too many candidates.
-HWY_INLINE bool TopKByThreshold(const float* values, int64_t count,
-                                int32_t* indices, int64_t k) {
-  const FloatTag d;
-  const IntTag di;
+  // At least k values reach the k-th largest maximum, and seldom many more.
+  HWY_INLINE void FindThreshold(int64_t k, int64_t buckets) {
+    const FloatTag d;
+    Floats threshold = hn::Inf(d);
+    for (int64_t bucket = 0; bucket < buckets; bucket += LaneCount()) {
+      const Floats v = hn::Load(d, candidates_ + bucket);
+      const auto in_top = hn::Lt(CountLarger(v, candidates_, buckets),
+                                 hn::Set(IntTag(), static_cast<int32_t>(k)));
+      threshold =
+          hn::MaskedMinOr(threshold, hn::RebindMask(d, in_top), threshold, v);
+    }
+    threshold_ = hn::ReduceMin(d, threshold);
+  }
+
+  HWY_INLINE void FindCandidates(const float* values, int64_t count) {
+    const FloatTag d;
+    const IntTag di;
+    const Floats threshold = hn::Set(d, threshold_);
+    Ints position = hn::Iota(di, 0);
+    size_t found = 0;
+    ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+      const Floats v = LoadSomeOr(NAN, values + i, lanes);
+      const auto reaches = hn::Ge(v, threshold);
+      const size_t next =
+          found % kMostCandidates;  // More than fit is a failure anyway.
+      hn::StoreU(hn::Compress(v, reaches), d, candidates_ + next);
+      hn::StoreU(hn::Compress(position, hn::RebindMask(di, reaches)), di,
+                 positions_ + next);
+      found += hn::CountTrue(d, reaches);
+      position =
+          hn::Add(position, hn::Set(di, static_cast<int32_t>(LaneCount())));
+    });
+    usable_ = usable_ && found < kMostCandidates;
+    found_ = usable_ ? static_cast<int64_t>(found) : 0;
+    // Padding ranks last, so that whole vectors can be ranked and placed.
+    hn::StoreU(hn::Set(d, -INFINITY), d, candidates_ + found_);
+    hn::StoreU(hn::Zero(di), di, positions_ + found_);
+  }
+
+  HWY_INLINE void Rank() {
+    const IntTag di;
+    const int64_t padded = RoundUp(found_, LaneCount());
+    Ints sum = hn::Zero(di);
+    for (int64_t first = 0; first < padded; first += LaneCount()) {
+      const Ints rank = CountLarger(hn::Load(FloatTag(), candidates_ + first),
+                                    candidates_, padded);
+      const auto real = hn::FirstN(di, found_ - first);
+      sum = hn::MaskedAddOr(sum, real, sum, rank);
+      hn::Store(hn::IfThenElse(real, rank, hn::Set(di, kMostCandidates)), di,
+                ranks_ + first);
+    }
+    // Equal values share a rank, which lowers the sum.
+    usable_ = usable_ && hn::ReduceSum(di, sum) == found_ * (found_ - 1) / 2;
+  }
+
+  HWY_INLINE void Sort() {
+    for (int64_t first = 0; first < found_; first += LaneCount()) {
+      const int64_t lanes = LaneCount();
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < lanes; ++i) {
+        sorted_[ranks_[first + i]] = positions_[first + i];
+      }
+    }
+  }
+
+  HWY_INLINE bool Store(int32_t* indices, int64_t k) const {
+    if (!usable_) return false;
+    ForEachVector(k, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+      StoreSome(hn::Load(IntTag(), sorted_ + i), IntTag(), indices + i, lanes);
+    });
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kRoom = kMostCandidates + kMostLanes;
+
+  HWY_ALIGN float candidates_[kRoom];  // At first, the buckets' maxima.
+  HWY_ALIGN int32_t positions_[kRoom];
+  HWY_ALIGN int32_t ranks_[kRoom];
+  HWY_ALIGN int32_t sorted_[kRoom];
+  float threshold_;
+  int64_t found_;
+  bool usable_;
+};
+
+void TopKOfRows(const float* values, int64_t stride, int64_t rows,
+                int64_t count, int64_t k, int32_t* indices) {
   const int64_t buckets = RoundUp(std::min(2 * k, count), LaneCount());
-  if (buckets > kMostCandidates) return false;
-  const Floats threshold = Threshold(values, count, k, buckets);
-
-  HWY_ALIGN float candidates[kMostCandidates + 2 * kMostLanes];
-  HWY_ALIGN int32_t positions[kMostCandidates + 2 * kMostLanes];
-  int64_t found = 0;
-  ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-    const Floats v = LoadSomeOr(NAN, values + i, lanes);
-    const auto reaches = hn::Ge(v, threshold);
-    const int64_t next = std::min(found, kMostCandidates);
-    hn::StoreU(hn::Compress(v, reaches), d, candidates + next);
-    hn::StoreU(hn::Compress(hn::Iota(di, static_cast<int32_t>(i)),
-                            hn::RebindMask(di, reaches)),
-               di, positions + next);
-    found += static_cast<int64_t>(hn::CountTrue(d, reaches));
-  });
-  if (found < k || found > kMostCandidates) return false;
-
-  // Padding ranks last, so that whole vectors can be ranked and placed.
-  const int64_t padded = RoundUp(found, LaneCount());
-  hn::StoreU(hn::Set(d, -INFINITY), d, candidates + found);
-  hn::StoreU(hn::Zero(di), di, positions + found);
-  HWY_ALIGN int32_t ranks[kMostLanes];
-  HWY_ALIGN int32_t sorted[kMostCandidates + 1];
-  Ints rank_sum = hn::Zero(di);
-  for (int64_t first = 0; first < padded; first += LaneCount()) {
-    const auto real = hn::FirstN(di, found - first);
-    const Ints rank =
-        CountLarger(hn::Load(d, candidates + first), candidates, padded);
-    rank_sum = hn::MaskedAddOr(rank_sum, real, rank_sum, rank);
-    hn::Store(hn::IfThenElse(real, rank, hn::Set(di, kMostCandidates)), di,
-              ranks);
-    for (int64_t lane = 0; lane < LaneCount(); ++lane)
-      sorted[ranks[lane]] = positions[first + lane];
+  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    RowSelection selections[kRowsAtOnce];
+    const int64_t batch = std::min(kRowsAtOnce, rows - first);
+    const int64_t fast = buckets <= kMostCandidates ? batch : 0;
+    const auto row = [&](int64_t r) { return values + (first + r) * stride; };
+    for (int64_t r = 0; r < fast; ++r)
+      selections[r].FindMaxima(row(r), count, buckets);
+    for (int64_t r = 0; r < fast; ++r) selections[r].FindThreshold(k, buckets);
+    for (int64_t r = 0; r < fast; ++r)
+      selections[r].FindCandidates(row(r), count);
+    for (int64_t r = 0; r < fast; ++r) selections[r].Rank();
+    for (int64_t r = 0; r < fast; ++r) selections[r].Sort();
+    for (int64_t r = 0; r < batch; ++r) {
+      int32_t* best = indices + (first + r) * k;
+      if (r >= fast || !selections[r].Store(best, k))
+        TopKByHeap(row(r), count, best, k);
+    }
   }
-  // Equal values share a rank, which lowers the sum.
-  if (hn::ReduceSum(di, rank_sum) != found * (found - 1) / 2) return false;
-  ForEachVector(k, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-    StoreSome(hn::Load(di, sorted + i), di, indices + i, lanes);
-  });
-  return true;
-}
-
-void TopK(const float* values, int64_t count, int32_t* indices, int64_t k) {
-  if (k > 0 && !TopKByThreshold(values, count, indices, k))
-    TopKByHeap(values, count, indices, k);
 }
 
 // The sum of the best `top` values. NaN if there is one among them all.
@@ -143,7 +197,7 @@ HWY_INLINE float GroupScore(const float* values, int64_t count, int64_t top) {
   const FloatTag d;
   if (top > 2) {
     int32_t best[kMostGroups];
-    TopK(values, count, best, top);
+    TopKOfRows(values, 0, 1, count, top, best);
     float sum = 0;
     for (int64_t i = 0; i < top; ++i) sum += values[best[i]];
     return sum;
@@ -165,20 +219,52 @@ HWY_INLINE float GroupScore(const float* values, int64_t count, int64_t top) {
          hn::ReduceMax(d, hn::IfThenElse(winner, second, first));
 }
 
-void MaskGroups(float* scores, int64_t size, int64_t groups, int64_t kept,
-                int64_t top) {
-  const FloatTag d;
-  float group_scores[kMostGroups];
-  for (int64_t group = 0; group < groups; ++group) {
-    group_scores[group] = GroupScore(scores + group * size, size, top);
+// Lists the groups that are not among the best `kept`, in any order.
+HWY_INLINE void FindLosers(const float* scores, int64_t groups, int64_t kept,
+                           int32_t* losers) {
+  const IntTag di;
+  if (groups <= LaneCount()) {
+    const Floats v = hn::LoadU(FloatTag(), scores);
+    const auto real = hn::FirstN(di, groups);
+    const auto lost =
+        hn::And(real, hn::Ge(CountLarger(v, scores, LaneCount()),
+                             hn::Set(di, static_cast<int32_t>(kept))));
+    hn::StoreU(hn::Compress(hn::Iota(di, 0), lost), di, losers);
+    // Ties and NaN leave too few.
+    if (static_cast<int64_t>(hn::CountTrue(di, lost)) == groups - kept) return;
   }
-  int32_t order[kMostGroups];
-  TopK(group_scores, groups, order, groups);
-  for (int64_t place = kept; place < groups; ++place) {
-    float* dropped = scores + order[place] * size;
-    ForEachVector(size, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-      StoreSome(hn::Set(d, -INFINITY), d, dropped + i, lanes);
-    });
+  TopKOfRows(scores, 0, 1, groups, groups, losers);
+  std::copy(losers + kept, losers + groups, losers);
+}
+
+void MaskGroupsOfRows(const Tensor& scores, int64_t groups, int64_t kept,
+                      int64_t top) {
+  const FloatTag d;
+  const int64_t size = scores.cols / groups;
+  const int64_t stride = RoundUp(groups, kMostLanes);
+  const int64_t rows_at_once = kMostGroups / stride;
+  for (int64_t first = 0; first < scores.rows; first += rows_at_once) {
+    const int64_t rows = std::min(rows_at_once, scores.rows - first);
+    HWY_ALIGN float group_scores[kMostGroups];
+    HWY_ALIGN int32_t losers[kMostGroups];
+    for (int64_t r = 0; r < rows; ++r) {
+      hn::Store(hn::Set(d, -INFINITY), d, group_scores + r * stride);
+      const float* row = scores.Row(first + r);
+      for (int64_t g = 0; g < groups; ++g)
+        group_scores[r * stride + g] =
+            GroupScore(row + g * size, size, std::min(top, size));
+    }
+    for (int64_t r = 0; r < rows; ++r)
+      FindLosers(group_scores + r * stride, groups, kept, losers + r * stride);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* row = scores.Row(first + r);
+      for (const int32_t loser :
+           std::span(losers + r * stride, groups - kept)) {
+        ForEachVector(size, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+          StoreSome(hn::Set(d, -INFINITY), d, row + loser * size + i, lanes);
+        });
+      }
+    }
   }
 }
 
@@ -189,23 +275,32 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace moe {
 
-HWY_EXPORT(TopK);
-HWY_EXPORT(MaskGroups);
+HWY_EXPORT(TopKOfRows);
+HWY_EXPORT(MaskGroupsOfRows);
+
+void TopKOfRows(ConstTensor values, int64_t k, int32_t* indices) {
+  if (k == 0) return;
+  HWY_DYNAMIC_DISPATCH(TopKOfRows)(values.Row(0), values.stride, values.rows,
+                                   values.cols, k, indices);
+}
+
+void MaskGroupsOfRows(Tensor scores, int64_t groups, int64_t kept,
+                      int64_t top) {
+  if (groups <= 1 || kept <= 0 || kept >= groups) return;
+  HWY_DYNAMIC_DISPATCH(MaskGroupsOfRows)(scores, groups, kept, top);
+}
 
 std::span<int32_t> TopK(std::span<const float> values,
                         std::span<int32_t> indices) {
   indices = indices.first(std::min(values.size(), indices.size()));
-  HWY_DYNAMIC_DISPATCH(TopK)(values.data(), std::ssize(values), indices.data(),
-                             std::ssize(indices));
+  TopKOfRows({values.data(), 1, std::ssize(values)}, std::ssize(indices),
+             indices.data());
   return indices;
 }
 
 void MaskGroups(std::span<float> scores, int64_t groups, int64_t kept,
                 int64_t top) {
-  if (groups <= 1 || kept <= 0 || kept >= groups) return;
-  const int64_t size = std::ssize(scores) / groups;
-  HWY_DYNAMIC_DISPATCH(MaskGroups)(scores.data(), size, groups, kept,
-                                   std::min(top, size));
+  MaskGroupsOfRows({scores.data(), 1, std::ssize(scores)}, groups, kept, top);
 }
 
 }  // namespace moe

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include "moe/base/tensor.h"
+
 namespace moe {
 
 // Fills `indices` with those of the largest values, by falling value. Returns
@@ -22,6 +24,12 @@ void MaskGroups(std::span<float> scores, int64_t groups, int64_t kept,
                 int64_t top);
 
 inline constexpr int64_t kMostGroups = 1024;
+
+// The same for each row of an f32 tensor, and about twice as fast: one row's
+// work is a chain of latencies, which those of its neighbours can fill.
+// `indices` is [rows, k], and k is at most the length of a row.
+void TopKOfRows(ConstTensor values, int64_t k, int32_t* indices);
+void MaskGroupsOfRows(Tensor scores, int64_t groups, int64_t kept, int64_t top);
 
 }  // namespace moe
 
