@@ -153,6 +153,14 @@ void SharesBackward(const Gating& gating, std::span<const float> logits,
                        ? shares[i]
                        : norm * std::pow(shares[i] / norm, gating.norm_order));
     }
+    // These sum to 0. For a share near 1 the difference above is all rounding
+    // error, which a token with huge activations would magnify.
+    if (IgnoresCommonFactor(gating)) {
+      float& largest =
+          grad_log[std::ranges::max_element(shares) - shares.begin()];
+      largest = 0;
+      largest = -std::reduce(grad_log.begin(), grad_log.end());
+    }
   }
   const bool softmax = gating.score == Score::kSoftmax;
   for (size_t i = 0; i < experts.size(); ++i) {

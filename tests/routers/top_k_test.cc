@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "moe/plugin/router.h"
+#include "moe/routing/gate_math.h"
 #include "tests/kit/conformance.h"
 #include "tests/kit/targets.h"
 #include "tests/routers/probe.h"
@@ -44,6 +45,20 @@ TEST(SoftmaxTopK, NormalisesAndScalesAsItsOptionsSay) {
     EXPECT_EQ(routing.experts, (Ids{3, 1})) << options;
     EXPECT_THAT(routing.weights, Near(weights)) << options;
   }
+}
+
+TEST(SoftmaxTopK, KeepsTheGradientOfAShareNearOne) {
+  const Floats logits = {20, 0};
+  const Ids experts = {0, 1};
+  Floats shares(2);
+  Floats scratch(2);
+  const bool divided = ComputeShares({}, logits, experts, shares, scratch);
+  Floats grad_shares = {3, 1};
+  Floats grad_logits(2);
+  SharesBackward({}, logits, experts, shares, divided, grad_shares, grad_logits,
+                 scratch);
+  EXPECT_NEAR(grad_logits[0] / std::exp(-20.0), 2, 1e-4);
+  EXPECT_EQ(grad_logits[1], -grad_logits[0]);
 }
 
 TEST(SoftmaxTopK, GivesEqualWeightsIfEveryLogitIsMinusInfinity) {
