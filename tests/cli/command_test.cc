@@ -110,6 +110,12 @@ TEST(Command, OtherFailuresExitWith1) {
                 "\"scael\"");
 }
 
+TEST(Command, RefusesALayerLargerThanMemory) {
+  const fs::path config = ConfigFile(
+      R"({"d_model": 65536, "router": {"top_k": 1}, "experts": {"count": 4096, "hidden": 65536}})");
+  ExpectFailure({"run", "--config", config}, 1, "the weights take 211.1 TB");
+}
+
 TEST(Command, AFailedWriteIsAnErrorNotASignal) {
   const fs::path folder = files::NewFolder();
   files::Write(folder / "out", "old");

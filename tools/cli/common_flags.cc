@@ -1,5 +1,7 @@
 #include "tools/cli/common_flags.h"
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -14,6 +16,7 @@
 #include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
+#include "tools/cli/text.h"
 
 ABSL_FLAG(std::string, config, "", "the layer's config, a JSON file");
 ABSL_FLAG(std::string, model, "",
@@ -124,6 +127,15 @@ absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
 }
 
 absl::StatusOr<MoELayer> ChosenLayer::Create() const {
+  // The system may grant more than it has, and then kill the process.
+  const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  MOE_ASSIGN_OR_RETURN(const LayerSummary summary, MoELayer::Describe(config));
+  if (summary.bytes > memory) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(origin, ": the weights take ", BytesText(summary.bytes),
+                     ", but this machine has ", BytesText(memory),
+                     " of memory; try a smaller --weights"));
+  }
   return stored ? stored->Load(config) : MoELayer::Create(config);
 }
 
