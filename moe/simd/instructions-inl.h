@@ -45,9 +45,15 @@ HWY_INLINE Sum MultiplyAdd(Words weights, Words input, Sum sum) {
     return hn::SumOfMulQuadAccumulate(d, hn::BitCast(ByteTag(), weights),
                                       hn::BitCast(Int8Tag(), input), sum);
   } else {
-    return hn::Add(sum,
-                   hn::WidenMulPairwiseAdd(d, hn::BitCast(Int16Tag(), weights),
-                                           hn::BitCast(Int16Tag(), input)));
+    sum = hn::Add(sum,
+                  hn::WidenMulPairwiseAdd(d, hn::BitCast(Int16Tag(), weights),
+                                          hn::BitCast(Int16Tag(), input)));
+#if HWY_ARCH_X86
+    // Stops the compiler from regrouping these sums, which spills every
+    // product.
+    asm("" : "+v"(sum.raw));
+#endif
+    return sum;
   }
 }
 
