@@ -117,46 +117,80 @@ struct PanelRange {
   int64_t end;
 };
 
-void RunSlice(const GroupedProduct& all, const Slice& slice, PanelRange panels,
-              const uint32_t* next_matrix, Workspace& workspace,
-              const TileSink& sink) {
-  const int32_t* index = all.rows == GroupedProduct::Rows::kByToken
-                             ? all.plan.tokens.data()
-                             : nullptr;
-  const ProductJob job{all.matrix.Group(slice.group),
-                       {all.input, index, slice.first, slice.count},
-                       panels.first,
-                       panels.end,
-                       next_matrix};
-  if (all.bias == nullptr) {
-    all.product.Run(job, workspace, sink);
-  } else {
-    const float* bias = all.bias + slice.group * all.matrix.spec().rows();
-    all.product.Run(job, workspace, BiasAdder(all.matrix.order(), bias, sink));
+// Runs one thread's jobs, each a step late, so that it knows what to prefetch.
+class JobQueue {
+ public:
+  JobQueue(const GroupedProduct& all, Workspace& workspace,
+           const TileSink& sink)
+      : all_(all), workspace_(workspace), sink_(sink) {}
+
+  void Add(const Slice& slice, PanelRange panels) {
+    const uint32_t* matrix = all_.matrix.Group(slice.group);
+    waiting_.next_matrix = matrix;
+    waiting_.next_panel = panels.first;
+    Flush();
+    const int32_t* index = all_.rows == GroupedProduct::Rows::kByToken
+                               ? all_.plan.tokens.data()
+                               : nullptr;
+    waiting_ = {matrix,
+                {all_.input, index, slice.first, slice.count},
+                panels.first,
+                panels.end};
+    group_ = slice.group;
   }
+
+  void Flush() {
+    if (waiting_.matrix == nullptr) return;
+    if (all_.bias == nullptr) {
+      all_.product.Run(waiting_, workspace_, sink_);
+    } else {
+      const float* bias = all_.bias + group_ * all_.matrix.spec().rows();
+      all_.product.Run(waiting_, workspace_,
+                       BiasAdder(all_.matrix.order(), bias, sink_));
+    }
+    waiting_.matrix = nullptr;
+  }
+
+ private:
+  const GroupedProduct& all_;
+  Workspace& workspace_;
+  const TileSink& sink_;
+  ProductJob waiting_{};
+  int64_t group_ = 0;
+};
+
+// Calls body(outer, panels) for the pieces [begin, end) of a grid of `panels`
+// columns.
+template <typename Body>
+void ForEachPanelRange(int64_t begin, int64_t end, int64_t panels,
+                       const Body& body) {
+  for (int64_t outer = begin / panels; outer * panels < end; ++outer) {
+    body(outer, PanelRange{std::max<int64_t>(begin - outer * panels, 0),
+                           std::min(end - outer * panels, panels)});
+  }
+}
+
+int64_t TotalCost(const GroupedProduct& all) {
+  const int64_t panel_bytes = all.product.panel_bytes();
+  int64_t cost = 0;
+  ForEachSlice(all.plan, [&](const Slice& slice) {
+    cost += PanelCost(panel_bytes, slice);
+  });
+  return cost * all.panels;
 }
 
 // One thread's part of a sum: some panels of the tokens in [begin, end), for
 // every expert in turn.
-void SumColumns(const GroupedProduct& all, PanelRange panels, int64_t begin,
-                int64_t end, Workspace& workspace, const TileSink& sink) {
-  const Plan& plan = all.plan;
-  Slice waiting{};  // Run late, so that it knows what to prefetch.
+void SumColumns(const Plan& plan, PanelRange panels, int64_t begin, int64_t end,
+                JobQueue& queue) {
   for (int64_t group = 0; group < plan.groups(); ++group) {
     const auto rows_end = plan.tokens.begin() + plan.offsets[group + 1];
     const auto first = std::lower_bound(
         plan.tokens.begin() + plan.offsets[group], rows_end, begin);
     const int64_t count = std::lower_bound(first, rows_end, end) - first;
     ForEachSlice(group, first - plan.tokens.begin(), count,
-                 [&](const Slice& slice) {
-                   if (waiting.count > 0)
-                     RunSlice(all, waiting, panels,
-                              all.matrix.Group(slice.group), workspace, sink);
-                   waiting = slice;
-                 });
+                 [&](const Slice& slice) { queue.Add(slice, panels); });
   }
-  if (waiting.count > 0)
-    RunSlice(all, waiting, panels, nullptr, workspace, sink);
 }
 
 // For few rows and many threads: keeps every row's sums, then adds them up.
@@ -199,41 +233,44 @@ ConstTensor PrepareInput(Context& context, const InputLayout& layout,
 // Each task takes a share of what is left, so the last ones are small and the
 // threads finish together.
 void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
-  struct Task {
-    Slice slice;
-    PanelRange panels;
-  };
-  const Arena::Scope scope(context.scratch());
-  const int64_t most_slices =
-      std::min(plan.groups(), plan.rows()) + plan.rows() / kMostRows;
-  const std::span<Task> tasks =
-      context.scratch().Allocate<Task>(most_slices * panels);
+  Arena& scratch = context.scratch();
+  const Arena::Scope scope(scratch);
+  const std::span<Slice> slices = scratch.Allocate<Slice>(
+      std::min(plan.groups(), plan.rows()) + plan.rows() / kMostRows);
+  // Tasks are runs of pieces, a piece being one panel of one slice.
+  const std::span<int64_t> starts =
+      scratch.Allocate<int64_t>(std::ssize(slices) * panels + 1);
   const std::span<Workspace> workspaces =
-      context.scratch().Allocate<Workspace>(context.workers());
+      scratch.Allocate<Workspace>(context.workers());
   const int64_t panel_bytes = product.panel_bytes();
-  int64_t left = 0;
+  int64_t left = TotalCost(*this);
+  int64_t wanted = 0;  // What the last task can still take.
+  int64_t tasks = 0;
+  int64_t pieces = 0;
   ForEachSlice(plan, [&](const Slice& slice) {
-    left += PanelCost(panel_bytes, slice) * panels;
-  });
-  const bool parallel = left >= 2 * kLeastTaskCost;
-  int64_t count = 0;
-  ForEachSlice(plan, [&](const Slice& slice) {
+    slices[pieces / panels] = slice;
     const int64_t cost = PanelCost(panel_bytes, slice);
-    for (int64_t first = 0; first < panels; first = tasks[count++].panels.end) {
-      const int64_t share =
-          std::max(left / (int64_t{2} * context.workers()), kLeastTaskCost);
-      const int64_t taken =
-          std::clamp<int64_t>(share / cost, 1, panels - first);
-      tasks[count] = {slice, {first, first + taken}};
+    for (const int64_t end = pieces + panels; pieces < end;) {
+      if (wanted < cost) {
+        starts[tasks++] = pieces;
+        wanted = std::max(
+            {left / (int64_t{4} * context.workers()), kLeastTaskCost, cost});
+      }
+      const int64_t taken = std::min(wanted / cost, end - pieces);
+      pieces += taken;
+      wanted -= taken * cost;
       left -= taken * cost;
     }
   });
-  const auto run = [&](int64_t task, int worker) {
-    RunSlice(*this, tasks[task].slice, tasks[task].panels, nullptr,
-             workspaces[worker], sink);
-  };
-  if (parallel) return context.executor().Run(count, run);
-  for (int64_t task = 0; task < count; ++task) run(task, 0);
+  starts[tasks] = pieces;
+  context.executor().Run(tasks, [&](int64_t task, int worker) {
+    JobQueue queue(*this, workspaces[worker], sink);
+    ForEachPanelRange(starts[task], starts[task + 1], panels,
+                      [&](int64_t slice, PanelRange part) {
+                        queue.Add(slices[slice], part);
+                      });
+    queue.Flush();
+  });
 }
 
 // A thread owns some columns of some tokens and adds the experts in order, so
@@ -242,12 +279,8 @@ void GroupedProduct::SumInto(Context& context, const float* weights,
                              Tensor y) const {
   const Arena::Scope scope(context.scratch());
   const TokenAdder adder(plan.tokens.data(), weights, y);
-  const int64_t panel_bytes = product.panel_bytes();
-  int64_t cost = 0;
-  ForEachSlice(plan, [&](const Slice& slice) {
-    cost += PanelCost(panel_bytes, slice) * panels;
-  });
-  const int64_t workers = cost >= 2 * kLeastTaskCost ? context.workers() : 1;
+  const int64_t workers = std::clamp<int64_t>(TotalCost(*this) / kLeastTaskCost,
+                                              1, context.workers());
 
   // Splits the tokens too, until the pieces keep nine tenths of the threads
   // busy.
@@ -263,26 +296,23 @@ void GroupedProduct::SumInto(Context& context, const float* weights,
   }
 
   const int64_t pieces = panels * token_ranges;
-  const int64_t tasks = std::min(pieces, 2 * workers);
+  // Spare tasks even out unequal cores, but each reads all the inputs again and
+  // shortens the runs of weights.
+  const int64_t tasks =
+      workers == 1
+          ? 1
+          : workers * std::clamp<int64_t>(pieces / (4 * workers), 1, 4);
   const std::span<Workspace> workspaces =
       context.scratch().Allocate<Workspace>(context.workers());
-  const auto run = [&](int64_t task, int worker) {
-    // The earlier tasks are the longer ones.
-    const int64_t end = task * (pieces / tasks) +
-                        std::min(task, pieces % tasks) +
-                        CeilDiv(pieces - task, tasks);
-    for (int64_t piece = end - CeilDiv(pieces - task, tasks); piece < end;) {
-      const int64_t range = piece / panels;
-      const PanelRange part{piece % panels,
-                            std::min(panels, end - range * panels)};
-      SumColumns(*this, part, y.rows * range / token_ranges,
-                 y.rows * (range + 1) / token_ranges, workspaces[worker],
-                 adder);
-      piece += part.end - part.first;
-    }
-  };
-  if (workers > 1) return context.executor().Run(tasks, run);
-  for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+  context.executor().Run(tasks, [&](int64_t task, int worker) {
+    JobQueue queue(*this, workspaces[worker], adder);
+    ForEachPanelRange(pieces * task / tasks, pieces * (task + 1) / tasks,
+                      panels, [&](int64_t range, PanelRange part) {
+                        SumColumns(plan, part, y.rows * range / token_ranges,
+                                   y.rows * (range + 1) / token_ranges, queue);
+                      });
+    queue.Flush();
+  });
 }
 
 }  // namespace moe

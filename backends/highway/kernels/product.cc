@@ -179,8 +179,7 @@ Prefetcher Product::PrefetchFrom(const ProductJob& job,
   const uint32_t* end = job.matrix + job.end_panel * row_words_ * kPanel;
   if (job.next_matrix == nullptr)
     return start < end ? Prefetcher(start, kEndless, kEndless) : Prefetcher();
-  const uint32_t* next =
-      job.next_matrix + job.first_panel * row_words_ * kPanel;
+  const uint32_t* next = job.next_matrix + job.next_panel * row_words_ * kPanel;
   if (start >= end) return {next + (start - end), kEndless, kEndless};
   return {start, (end - start) * 4, (next - start) * 4};
 }
@@ -247,7 +246,7 @@ void Product::RunTransposedBlock(const ProductJob& job, int64_t panel,
   } else if (panel + 1 < job.end_panel) {
     next = run_at(job.matrix, panel + 1, 0);
   } else if (job.next_matrix != nullptr) {
-    next = run_at(job.next_matrix, job.first_panel, 0);
+    next = run_at(job.next_matrix, job.next_panel, 0);
   }
   Prefetcher prefetcher;
   if (next != nullptr)

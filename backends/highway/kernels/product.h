@@ -49,8 +49,9 @@ struct ProductJob {
   RowList inputs;          // At most kMostRows, in the product's input layout.
   int64_t first_panel;
   int64_t end_panel;
-  const uint32_t* next_matrix =
-      nullptr;  // Whose same panels come next, if known.
+  // Where this thread goes next, if that is known.
+  const uint32_t* next_matrix = nullptr;
+  int64_t next_panel = 0;
 };
 
 class Product {
