@@ -73,7 +73,8 @@ class Parameter {
   int64_t version() const { return version_; }
 
   // Replaces every value. `source` is called from several threads, exactly
-  // once for each row. Memory is allocated by the first write.
+  // once for each row. It may read the old rows of its own range, even into
+  // `words`. Memory is allocated by the first write.
   absl::Status WriteEncoded(Context& context, EncodedRows source);
   // The same, rounding to the format.
   absl::Status WriteFloats(Context& context, FloatRows source);

@@ -68,7 +68,7 @@ Product::Product(const TileKernels& kernels, const Format& format,
       input_(kernels, format, depth),
       transposed_(transposed),
       depth_(RoundUp(depth, geometry_.granule)),
-      cols_(cols),
+
       row_words_(format.RowWords(cols)) {}
 
 Product Product::Forward(const TileKernels& kernels, const Format& format,

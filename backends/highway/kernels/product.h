@@ -107,7 +107,6 @@ class Product {
   bool transposed_;
   int64_t depth_;  // The length of the reduction, padded.
 
-  int64_t cols_;
   int64_t row_words_;
 };
 

@@ -18,7 +18,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
 
-inline constexpr int kTileVectors = HWY_REGISTERS >= 32 ? 4 : 2;
+inline constexpr int kTileVectors = HWY_REGISTERS / 8;
 
 // The columns of a panel that one tile covers.
 HWY_INLINE HWY_LANES_CONSTEXPR int64_t StripWidth() {
