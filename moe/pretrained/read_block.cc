@@ -102,6 +102,8 @@ class BlockReader {
     }
     d_model_ = d_model.value_or(router.shape[1]);
     count_ = count.value_or(router.shape[0] - identities_);
+    if (count_ == 0)
+      return router.Error("is there, but config.json has no experts");
     return absl::OkStatus();
   }
 

@@ -50,6 +50,12 @@ std::string Fingerprint(const absl::StatusOr<MoELayer>& layer) {
                       std::hash<std::string>()(values));
 }
 
+RawTensor Counting(const Shape& shape) {
+  std::vector<float> values(StoredTensor{.shape = shape}.size());
+  std::iota(values.begin(), values.end(), 0.0F);
+  return RawTensor::Floats(shape, values);
+}
+
 struct Model {
   explicit Model(const std::string& name)
       : original(CasePath(name)),
@@ -261,6 +267,7 @@ TEST(Configs, AnUnknownValueIsNamed) {
       {"n_group", "3", "must divide the 8 experts"},
       {"num_experts", "7",
        "n_routed_experts is 8, but must agree with num_experts"},
+      {"n_routed_experts", "0", "config.json has no experts"},
       {"hidden_size", "-1", "hidden_size is -1"},
       {"hidden_size", "25", "has shape [8, 24], but must be [8, 25]"},
       {"n_shared_experts", "0",
@@ -335,11 +342,8 @@ TEST(Tensors, LargeTransposedAndInterleavedMatricesKeepEveryValue) {
   Model model("gpt_oss");
   model.config["hidden_size"] = kWidth;
   model.config["intermediate_size"] = kRows / 2;
-  const auto put = [&](const std::string& name, Shape shape) {
-    std::vector<float> values(StoredTensor{.shape = shape}.size());
-    std::iota(values.begin(), values.end(), 0.0F);
-    model.tensors.at("model.layers.1.mlp." + name) =
-        RawTensor::Floats(std::move(shape), values);
+  const auto put = [&](const std::string& name, const Shape& shape) {
+    model.tensors.at("model.layers.1.mlp." + name) = Counting(shape);
   };
   put("router.weight", {8, kWidth});
   put("experts.gate_up_proj", {8, kWidth, kRows});
@@ -357,6 +361,23 @@ TEST(Tensors, LargeTransposedAndInterleavedMatricesKeepEveryValue) {
               (i / kWidth / kRows * kWidth + i % kWidth) * kRows + column)
         << i;
   }
+}
+
+TEST(Tensors, ASquareMatrixLiesTheSameWayRoundAsItsPartner) {
+  Model model("qwen3_vl_moe");
+  model.config["text_config"]["moe_intermediate_size"] = 12;
+  const auto second_weight = [&](const Shape& down) {
+    const std::string experts = "model.language_model.layers.1.mlp.experts.";
+    model.tensors.at(experts + "gate_up_proj") = Counting({8, 24, 24});
+    model.tensors.at(experts + "down_proj") = Counting(down);
+    return Load(model.Save())
+        ->parameters()
+        .Find("experts.gate_up")
+        .value()
+        ->ToFloats()[1];
+  };
+  EXPECT_EQ(second_weight({8, 24, 12}), 1);
+  EXPECT_EQ(second_weight({8, 12, 24}), 24);
 }
 
 // transformers takes only whole tiles, but DeepSeek pads the last ones.
