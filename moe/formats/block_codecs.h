@@ -29,6 +29,10 @@ struct BlockCodec {
   // order. `scales` is as for Format::Import.
   void (*adopt)(int64_t weights, const float* scales,
                 BlockParts<uint32_t> block);
+  // If not null, copies and adopts `count` whole blocks in one call, which pays
+  // where a block is a few words.
+  void (*import_blocks)(int64_t count, int64_t code_words, const uint8_t* codes,
+                        const float* scales, uint32_t* words);
 };
 
 // rotated_codecs.cc

@@ -137,6 +137,14 @@ void Format::Import(int64_t cols, const uint8_t* codes, const float* scales,
   const int64_t code_bytes = length / per_byte;
   const int64_t block_scales = length / per_scale;
   const auto adopt = Define(type).codec->adopt;
+  if (const auto import_blocks = Define(type).codec->import_blocks) {
+    const int64_t count = cols / length;
+    import_blocks(count, code_bytes / 4, codes, scales, words);
+    cols -= count * length;
+    codes += count * code_bytes;
+    scales += count * block_scales;
+    words += count * blocks.Words(length);
+  }
   for (; cols >= length; cols -= length) {
     std::memcpy(words + header, codes, code_bytes);
     adopt(length, scales,

@@ -5,7 +5,9 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <span>
+#include <type_traits>
 
 #include "moe/base/tensor.h"
 #include "moe/formats/block_codecs.h"
@@ -79,6 +81,20 @@ void AdoptInt4Grouped(int64_t weights, const float* scales,
   for (int64_t i = 0; i < weights / 8; ++i) {
     block.codes[i] = SwapMiddleBytes(SpreadNibbles(block.codes[i]));
   }
+}
+
+void ImportInt4Grouped(int64_t count, int64_t code_words,
+                       const uint8_t* __restrict codes, const float* scales,
+                       uint32_t* __restrict words) {
+  const auto import_all = [&](auto length) {
+    for (int64_t i = 0; i < count; ++i, words += 1 + length) {
+      std::memcpy(words + 1, codes + 4 * length * i, 4 * length);
+      AdoptInt4Grouped(8 * length, scales + i, {words, nullptr, words + 1});
+    }
+  };
+  // The published group of 32 weights is one vector.
+  if (code_words == 4) return import_all(std::integral_constant<int64_t, 4>());
+  import_all(code_words);
 }
 
 void EncodeInt4Grouped(std::span<float> values, BlockParts<uint32_t> block) {
@@ -168,6 +184,6 @@ void DecodeMxfp4(BlockParts<const uint32_t> block, std::span<float> values) {
 const BlockCodec kMxfp4Codec = {EncodeMxfp4, DecodeMxfp4, AdoptMxfp4};
 const BlockCodec kFp8Codec = {EncodeFp8, DecodeFp8, AdoptFp8};
 const BlockCodec kInt4GroupedCodec = {EncodeInt4Grouped, DecodeInt4Grouped,
-                                      AdoptInt4Grouped};
+                                      AdoptInt4Grouped, ImportInt4Grouped};
 
 }  // namespace moe
