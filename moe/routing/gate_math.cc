@@ -24,9 +24,12 @@ bool IgnoresCommonFactor(const Gating& gating) {
 
 float Norm(std::span<const float> values, float order) {
   if (order == 1) return std::reduce(values.begin(), values.end());
+  // Powers of the values themselves could underflow or overflow.
+  const float largest = values.empty() ? 0 : std::ranges::max(values);
+  if (largest == 0) return 0;
   float sum = 0;
-  for (const float value : values) sum += std::pow(value, order);
-  return std::pow(sum, 1 / order);
+  for (const float value : values) sum += std::pow(value / largest, order);
+  return largest * std::pow(sum, 1 / order);
 }
 
 // The derivative of log(score) for the scores that treat each logit alone.

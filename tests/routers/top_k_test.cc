@@ -47,6 +47,19 @@ TEST(SoftmaxTopK, NormalisesAndScalesAsItsOptionsSay) {
   }
 }
 
+TEST(SigmoidAuxFree, NormalisesByAnyOrderWhateverTheSizeOfTheScores) {
+  const std::pair<const char*, float> cases[] = {{"sigmoid", -25},
+                                                 {"sqrt_softplus", 1e12}};
+  for (const auto& [score, logit] : cases) {
+    Probe probe(2, absl::StrCat(R"("type": "sigmoid_aux_free", "top_k": 2,
+                                   "norm_order": 8, "score": ")",
+                                score, "\""));
+    EXPECT_THAT(probe.Route({logit, logit}).weights,
+                Near(Floats(2, std::pow(2.0F, -1.0F / 8))))
+        << score;
+  }
+}
+
 TEST(SoftmaxTopK, KeepsTheGradientOfAShareNearOne) {
   const Floats logits = {20, 0};
   const Ids experts = {0, 1};
