@@ -26,7 +26,7 @@ class NodeLimited final : public Router {
 
     GroupLimit& groups = gating_.groups;
     groups.count = options.Int("node_groups", 1, "equal groups of experts",
-                               {0, kMostGroups});
+                               {.max = kMostGroups});
     groups.kept = options.Int("max_nodes_per_token", 0,
                               "groups that a token keeps; 0 for all");
     const int64_t top_n = options.Int(

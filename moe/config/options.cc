@@ -28,6 +28,8 @@ std::string Quote(const Json::Value& value) {
 template <typename T>
 std::string MustBe(std::string_view kind, Bounds<T> range) {
   const Bounds<T> whole;
+  if (range.max != whole.max && range.min == whole.min)
+    return absl::StrCat("must be ", kind, " of at most ", range.max);
   if (range.max != whole.max) {
     return absl::StrCat("must be ", kind, " from ", range.min, " to ",
                         range.max);

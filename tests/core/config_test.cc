@@ -79,6 +79,8 @@ TEST(Config, ErrorsNameTheKeyAndTheValueOrTheNearestName) {
       {R"({"router": {"node_groups": 2}})", R"(unknown key "node_groups")"},
       {R"({"experts": {"activaton": "relu"}})", R"(mean "activation")"},
       {R"({"shared_experts": {"cont": 1}})", R"(did you mean "count")"},
+      {R"({"router": {"type": "node_limited", "node_groups": 2000}})",
+       "of at most 1024"},
       {R"({"backend": {"thread": 1}})", R"(did you mean "threads")"},
       {R"({"router": {"type": "softmax_topk"}})", R"(mean "softmax_top_k")"},
       {R"({"router": {"type": "x"}})", "node_limited"},

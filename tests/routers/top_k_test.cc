@@ -60,6 +60,17 @@ TEST(SigmoidAuxFree, NormalisesByAnyOrderWhateverTheSizeOfTheScores) {
   }
 }
 
+TEST(NodeLimited, HasNoLimitWithoutSeveralGroupsAndAPositiveLimit) {
+  const std::pair<int, int> cases[] = {
+      {-1, 1}, {0, 1}, {1, 1}, {2, 0}, {2, -1}};
+  for (const auto& [groups, kept] : cases) {
+    Probe probe(4, absl::StrCat(R"("type": "node_limited", "top_k": 2, )",
+                                R"("node_groups": )", groups,
+                                R"(, "max_nodes_per_token": )", kept));
+    EXPECT_EQ(probe.Route({3, 0, 2, 1}).experts, (Ids{0, 2})) << groups;
+  }
+}
+
 TEST(SoftmaxTopK, KeepsTheGradientOfAShareNearOne) {
   const Floats logits = {20, 0};
   const Ids experts = {0, 1};
