@@ -39,6 +39,15 @@ absl::StatusOr<MoELayer> MoELayer::Compose(const LayerConfig& config) {
     MOE_ASSIGN_OR_RETURN(
         layer.shared_,
         Branch::Shared(layer.config_, *layer.backend_, layer.parameters_));
+  } else if (config.shared_experts.type ||
+             !config.shared_experts.options.empty()) {
+    // A section that is switched off is checked all the same.
+    LayerConfig with_one = layer.config_;
+    with_one.shared_experts.type = config.shared_experts.type;
+    with_one.shared_experts.count = 1;
+    ParameterSet unused;
+    MOE_RETURN_IF_ERROR(
+        Branch::Shared(with_one, *layer.backend_, unused).status());
   }
   return layer;
 }

@@ -81,6 +81,8 @@ TEST(Config, ErrorsNameTheKeyAndTheValueOrTheNearestName) {
       {R"({"shared_experts": {"cont": 1}})", R"(did you mean "count")"},
       {R"({"router": {"type": "node_limited", "node_groups": 2000}})",
        "of at most 1024"},
+      {R"({"shared_experts": {"count": 0, "hiden": 1}})", R"(mean "hidden")"},
+      {R"({"shared_experts": {"count": 0, "type": "x"}})", "swiglu"},
       {R"({"backend": {"thread": 1}})", R"(did you mean "threads")"},
       {R"({"router": {"type": "softmax_topk"}})", R"(mean "softmax_top_k")"},
       {R"({"router": {"type": "x"}})", "node_limited"},
