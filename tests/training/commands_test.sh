@@ -53,8 +53,8 @@ same "$saved" unbroken
 # Failures leave a good checkpoint alone.
 expect 1 "part was not touched" train --resume part --steps 40 --learning-rate 1e30 --save-every 1
 expect 1 diverged train --resume part --steps 21 --learning-rate 1e30 --clip 0
-expect 1 diverged train --resume part --steps 21 --learning-rate 1000
-(ulimit -f 64 && expect 1 "part was not touched" train --resume part --steps 22)
+expect 1 "try a lower --learning-rate" train --resume part --steps 21 --learning-rate 1000
+(ulimit -f 64 && expect 1 "File too large; part was not touched" train --resume part --steps 22)
 expect 2 "cannot change the model: its layers is 2" train --resume part --steps 30 --layers 3
 expect 2 "cannot change the model: its router" train --resume part --steps 30 --router hash
 expect 2 "which is an input" train "${small[@]}" --save text

@@ -42,6 +42,14 @@ std::string UnusedCheckpointName(int64_t step) {
   return name;
 }
 
+// For the errors of a TrainingRun. A file that is too large is out of range
+// too.
+absl::Status WithAdvice(const absl::Status& status) {
+  if (!absl::IsOutOfRange(status)) return status;
+  return absl::OutOfRangeError(
+      absl::StrCat(status.message(), "; try a lower --learning-rate"));
+}
+
 void PrintIntroduction(const TrainSession& session) {
   const RunSettings& settings = session.run.settings();
   const LayerConfig& layer = settings.layer;
@@ -92,7 +100,7 @@ class TrainingLoop {
 
   absl::Status Step(int64_t report_every, int64_t save_every) {
     MOE_RETURN_IF_ERROR(
-        run_.Step(session_.context, session_.corpus, interval_));
+        WithAdvice(run_.Step(session_.context, session_.corpus, interval_)));
     const int64_t step = run_.steps();
     bar_.Update(step, absl::StrFormat("step %d, loss %.3f", step,
                                       interval_.MeanLoss()));
@@ -109,8 +117,10 @@ class TrainingLoop {
     if (std::exchange(evaluated_step_, run_.steps()) == run_.steps()) {
       return absl::OkStatus();
     }
-    MOE_ASSIGN_OR_RETURN(held_out_loss_,
-                         run_.HeldOutLoss(session_.context, session_.corpus));
+    const absl::StatusOr<double> loss =
+        run_.HeldOutLoss(session_.context, session_.corpus);
+    MOE_RETURN_IF_ERROR(WithAdvice(loss.status()));
+    held_out_loss_ = *loss;
     best_ = std::min(best_, {held_out_loss_, run_.steps()});
     return absl::OkStatus();
   }
@@ -144,7 +154,6 @@ class TrainingLoop {
   absl::Status WithLastSave(const absl::Status& status) const {
     if (status.ok()) return status;
     std::string message(status.message());
-    if (absl::IsOutOfRange(status)) message += "; try a lower --learning-rate";
     if (saved_step_) {
       absl::StrAppend(&message, "; ", path_, " holds step ", *saved_step_);
     } else if (!path_.empty()) {
