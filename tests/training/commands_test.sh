@@ -77,6 +77,7 @@ expect 1 missing train --text missing
 expect 1 no/such/folder train --save no/such/folder/run
 expect 1 text train --resume text
 expect 1 "cannot train experts.gate_up" train --weights int8
+expect 2 "--seed is -1" train --seed -1
 expect 2 "--steps is 0" train --steps 0
 expect 2 "--learning-rate is nan" train --learning-rate nan
 
@@ -86,6 +87,7 @@ grep -q "<svg" page.html || fail "the report has no chart"
 echo '{"d_model": 16, "router": {"top_k": 1}, "experts": {"count": 3, "hidden": 8}}' >mine.json
 expect 0 '"name":"mine.json"' compare mine.json hash "${quick[@]}" --json
 [[ $(grep -c '^{.*"held_out_loss_spread":.*}$' out) == 2 ]] || fail "not one object a line"
+expect 0 "2 seeds" compare hash "${quick[@]}" --seed 9223372036854775807
 expect 1 diverged compare hash "${quick[@]}" --learning-rate 1e30
 expect 2 'did you mean "sinkhorn"' compare sinkhon
 expect 1 absent.json compare absent.json

@@ -75,6 +75,7 @@ absl::StatusOr<int64_t> CountFlag(
 
 absl::StatusOr<RunSettings> WithTrainingFlags(RunSettings settings) {
   settings.layer.seed = absl::GetFlag(FLAGS_seed).value_or(settings.layer.seed);
+  if (settings.layer.seed < 0) return Refuse(FLAGS_seed, "at least 0");
   MOE_ASSIGN_OR_RETURN(settings.layers, CountFlag(FLAGS_layers, settings.layers,
                                                   RunSettings::kMostLayers));
   MOE_ASSIGN_OR_RETURN(

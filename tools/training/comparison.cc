@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <numeric>
 #include <optional>
 #include <tuple>
@@ -150,8 +151,10 @@ absl::Status TrainAllSeeds(Context& context, const ComparisonPlan& plan,
   RunSettings settings = plan.settings;
   settings.layer = outcome.candidate.layer;
   for (int64_t i = 0; i < plan.seeds; ++i) {
+    // The largest seed is followed by 0.
     settings.layer.seed = static_cast<int64_t>(
-        static_cast<uint64_t>(plan.settings.layer.seed) + i);
+        (static_cast<uint64_t>(plan.settings.layer.seed) + i) &
+        std::numeric_limits<int64_t>::max());
     MOE_ASSIGN_OR_RETURN(TrainingRun run,
                          TrainingRun::Create(context, settings));
     MOE_RETURN_IF_ERROR(Within(
