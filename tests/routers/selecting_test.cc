@@ -79,6 +79,17 @@ TEST(Hash, SpreadsIdsEvenlyWhateverTheLogits) {
   EXPECT_NE(reseeded.Route(Floats(40'000)).experts, experts);
 }
 
+TEST(Hash, KeepsItsChoiceUnderAnotherSeedOfTheLayer) {
+  Probe probe(10, R"("type": "hash", "top_k": 3)");
+  const Ids ids = {0, 1, 2, 3};
+  probe.batch.token_ids = ids;
+  const Ids experts = probe.Route(Floats(40)).experts;
+  LayerConfig config = probe.layer.config();
+  ++config.seed;
+  probe.layer = MoELayer::Create(config).value();
+  EXPECT_EQ(probe.Route(Floats(40)).experts, experts);
+}
+
 TEST(Hash, ReadsItsTableAndWeighsByScore) {
   Probe probe(4, R"("type": "hash", "top_k": 2, "vocab_size": 3,
                     "score": "sqrt_softplus", "scale": 1.5)");
