@@ -45,20 +45,24 @@ absl::StatusOr<MoELayer::Call> MoELayer::Admit(Context& context,
   MOE_RETURN_IF_ERROR(CheckBatch(batch, config_, context.scratch()));
   Call call{&context.scratch(), nullptr};
   call.padding = Padding(batch.x.rows, batch.mask, context.scratch());
-  // A replay may be a view of this very cache, so it is copied out first.
+  // The batch may be a view of this very cache, so it is copied out first.
   call.batch = call.padding.RealBatch(batch, context.scratch());
+  ConstTensor x = batch.x;
   if (cache != nullptr) {
+    if (x.data == cache->real_batch_.x.data) {
+      x = Padding(x.rows, {}, context.scratch())
+              .CopyRealRows(context, x, context.scratch());
+    }
     cache->Clear();
     call.keep = &cache->saved_.arena();
-    call.padding = Padding(batch.x.rows, batch.mask, *call.keep);
+    call.padding = Padding(x.rows, batch.mask, *call.keep);
     call.batch = Padding(call.padding.real_tokens(), {}, *call.keep)
                      .RealBatch(call.batch, *call.keep);
     if (cache->keep_ == Cache::Keep::kActivations) call.saved = &cache->saved_;
   }
-  call.batch.x =
-      call.saved != nullptr
-          ? call.padding.CopyRealRows(context, batch.x, *call.keep)
-          : call.padding.RealRows(context, batch.x, context.scratch());
+  call.batch.x = call.saved != nullptr
+                     ? call.padding.CopyRealRows(context, x, *call.keep)
+                     : call.padding.RealRows(context, x, context.scratch());
   return call;
 }
 
@@ -83,7 +87,7 @@ absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
   return Guarded(context, [&] {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, cache));
     MOE_RETURN_IF_ERROR(
-        CheckShape("the output", y, batch.x.rows, config_.d_model));
+        CheckShape("the output", y, call.padding.tokens(), config_.d_model));
     const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
     MOE_ASSIGN_OR_RETURN(call.routed, routed_.Forward(context, call.batch, sum,
                                                       *call.keep, call.saved));

@@ -362,6 +362,17 @@ TEST_P(EachBackend, WorksInPlace) {
   EXPECT_EQ(grad_x_, expected.grad_x);
 }
 
+TEST_P(EachBackend, RunsTheBatchOfTheCacheThatItFills) {
+  const MoELayer layer = Layer();
+  ASSERT_OK(Forward(layer));
+  const Floats expected = y_;
+  const Batch copy = cache_.real_batch();
+  for (const Batch* batch : {&copy, &cache_.real_batch()}) {
+    ASSERT_OK(layer.Forward(context_, *batch, Rows(y_), &cache_));
+    EXPECT_EQ(y_, expected);
+  }
+}
+
 TEST_P(EachBackend, RefusesACacheThatIsNotOfItsOwnCurrentForward) {
   MoELayer layer = Layer();
   Gradients gradients;
