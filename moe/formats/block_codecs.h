@@ -25,14 +25,11 @@ struct BlockParts {
 struct BlockCodec {
   void (*encode)(std::span<float> values, BlockParts<uint32_t> block);
   void (*decode)(BlockParts<const uint32_t> block, std::span<float> values);
-  // For published formats: finishes a block whose codes are in the published
-  // order. `scales` is as for Format::Import.
-  void (*adopt)(int64_t weights, const float* scales,
-                BlockParts<uint32_t> block);
-  // If not null, copies and adopts `count` whole blocks in one call, which pays
-  // where a block is a few words.
-  void (*import_blocks)(int64_t count, int64_t code_words, const uint8_t* codes,
-                        const float* scales, uint32_t* words);
+  // For published formats: builds `count` blocks of `weights` each, `stride`
+  // words apart, from `codes` and `scales` as Format::Import takes them.
+  void (*adopt)(int64_t count, int64_t weights, const void* codes,
+                const float* scales, BlockParts<uint32_t> first,
+                int64_t stride);
 };
 
 // rotated_codecs.cc

@@ -40,6 +40,13 @@ const Definition& Define(Format::Type type) {
   return kDefinitions[static_cast<size_t>(type)];
 }
 
+template <typename Word>
+BlockParts<Word> PartsOf(const BlockGeometry& geometry, int64_t weights,
+                         Word* block) {
+  return {block, block + (geometry.has_scale ? 1 : 0),
+          block + geometry.HeaderWords(weights)};
+}
+
 // Calls body(first weight, real weights, padded weights, parts) for each block.
 template <typename Word, typename Body>
 void ForEachBlock(const BlockGeometry& geometry, int64_t cols, Word* words,
@@ -47,9 +54,7 @@ void ForEachBlock(const BlockGeometry& geometry, int64_t cols, Word* words,
   for (int64_t first = 0; first < cols; first += geometry.block_weights) {
     const int64_t real = std::min(geometry.block_weights, cols - first);
     const int64_t padded = RoundUp(real, geometry.granule);
-    body(first, real, padded,
-         BlockParts<Word>{words, words + (geometry.has_scale ? 1 : 0),
-                          words + geometry.HeaderWords(padded)});
+    body(first, real, padded, PartsOf(geometry, padded, words));
     words += geometry.Words(padded);
   }
 }
@@ -127,44 +132,28 @@ void Format::Decode(const uint32_t* words, std::span<float> values) const {
 
 void Format::Import(int64_t cols, const uint8_t* codes, const float* scales,
                     uint32_t* words) const {
-  const int64_t per_byte = geometry().weights_per_word / 4;
-  const int64_t per_scale = type == Type::kMxfp4 ? kMxfp4Group : scale_group;
-  // Whole blocks can be as short as 16 bytes, so their sizes are worked out
-  // once.
   const BlockGeometry blocks = geometry();
-  const int64_t length = blocks.block_weights;
-  const int64_t header = blocks.HeaderWords(length);
-  const int64_t code_bytes = length / per_byte;
-  const int64_t block_scales = length / per_scale;
+  const int64_t per_byte = blocks.weights_per_word / 4;
+  const int64_t per_scale = type == Type::kMxfp4 ? kMxfp4Group : scale_group;
   const auto adopt = Define(type).codec->adopt;
-  if (const auto import_blocks = Define(type).codec->import_blocks) {
-    const int64_t count = cols / length;
-    import_blocks(count, code_bytes / 4, codes, scales, words);
-    cols -= count * length;
-    codes += count * code_bytes;
-    scales += count * block_scales;
-    words += count * blocks.Words(length);
-  }
-  for (; cols >= length; cols -= length) {
-    std::memcpy(words + header, codes, code_bytes);
-    adopt(length, scales,
-          {words, words + (blocks.has_scale ? 1 : 0), words + header});
-    codes += code_bytes;
-    scales += block_scales;
-    words += header + code_bytes / 4;
-  }
+  const int64_t whole = cols / blocks.block_weights;
+  const int64_t stride = blocks.Words(blocks.block_weights);
+  adopt(whole, blocks.block_weights, codes, scales,
+        PartsOf(blocks, blocks.block_weights, words), stride);
+
+  const int64_t done = whole * blocks.block_weights;
+  if (done == cols) return;
+  const int64_t rest = cols - done;
+  const int64_t padded = RoundUp(rest, blocks.granule);
+  const BlockParts<uint32_t> last =
+      PartsOf(blocks, padded, words + whole * stride);
+  auto* bytes = reinterpret_cast<uint8_t*>(last.codes);
   const int zeros = type == Type::kInt4Grouped ? 0x88 : 0;
-  ForEachBlock(
-      blocks, cols, words,
-      [&](int64_t /*first*/, int64_t real, int64_t padded, auto block) {
-        auto* bytes = reinterpret_cast<uint8_t*>(block.codes);
-        const int64_t whole = real / per_byte;
-        std::memcpy(bytes, codes, whole);
-        std::memset(bytes + whole, zeros, padded / per_byte - whole);
-        if (real % per_byte != 0)
-          bytes[whole] = (zeros & 0xF0) | (codes[whole] & 15);
-        adopt(padded, scales, block);
-      });
+  std::memset(bytes, zeros, padded / per_byte);
+  std::memcpy(bytes, codes + done / per_byte, rest / per_byte);
+  if (rest % per_byte != 0)
+    bytes[rest / per_byte] = (zeros & 0xF0) | (codes[cols / per_byte] & 15);
+  adopt(1, padded, bytes, scales + done / per_scale, last, 0);
 }
 
 }  // namespace moe

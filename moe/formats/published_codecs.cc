@@ -7,34 +7,16 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
-#include <type_traits>
 
 #include "moe/base/tensor.h"
 #include "moe/formats/block_codecs.h"
+#include "moe/formats/code_order.h"
 #include "moe/formats/codebooks.h"
 #include "moe/formats/minifloat.h"
 #include "moe/simd/quantize.h"
 
 namespace moe {
 namespace {
-
-// Exchanges the bits of `mask` with those `distance` higher.
-constexpr uint32_t SwapBits(uint32_t word, uint32_t mask, int distance) {
-  const uint32_t differing = (word ^ word >> distance) & mask;
-  return word ^ differing ^ differing << distance;
-}
-
-constexpr uint32_t SwapMiddleBytes(uint32_t word) {
-  return SwapBits(word, 0x0000FF00, 8);
-}
-
-// Nibbles 0 to 3 go to the low halves of the bytes, 4 to 7 to the high halves.
-constexpr uint32_t SpreadNibbles(uint32_t word) {
-  return SwapBits(SwapMiddleBytes(word), 0x00F000F0, 4);
-}
-constexpr uint32_t CollectNibbles(uint32_t word) {
-  return SwapMiddleBytes(SwapBits(word, 0x00F000F0, 4));
-}
 
 // Fills words in the published order from code_of(weight's index).
 template <int kBits, typename CodeOf>
@@ -52,49 +34,35 @@ void PackCodes(int64_t weights, uint32_t* words, const CodeOf& code_of) {
 
 float Reciprocal(float scale) { return std::isnormal(scale) ? 1 / scale : 0; }
 
-void AdoptFp8(int64_t weights, const float* scales,
-              BlockParts<uint32_t> block) {
-  *block.scale = std::bit_cast<uint32_t>(*scales);
-  for (int64_t i = 0; i < weights / 4; ++i)
-    block.codes[i] = SwapMiddleBytes(block.codes[i]);
+// For the formats whose header is one scale.
+template <const CodeOrder& kOrder, int kWeightsPerWord>
+void ImportScaled(int64_t count, int64_t weights, const void* codes,
+                  const float* scales, BlockParts<uint32_t> first,
+                  int64_t stride) {
+  kOrder.FromPublished(codes, count, weights / kWeightsPerWord, first.codes,
+                       stride);
+  for (int64_t i = 0; i < count; ++i)
+    first.scale[i * stride] = std::bit_cast<uint32_t>(scales[i]);
 }
+
+constexpr auto kImportFp8 = ImportScaled<kFp8Order, 4>;
+constexpr auto kImportInt4Grouped = ImportScaled<kInt4GroupedOrder, 8>;
 
 void EncodeFp8(std::span<float> values, BlockParts<uint32_t> block) {
   const float scale = LargestMagnitude(values) / E4M3::ToFloat(0x7E);
   const float factor = Reciprocal(scale);
   PackCodes<8>(std::ssize(values), block.codes,
                [&](int64_t i) { return E4M3::FromFloat(values[i] * factor); });
-  AdoptFp8(std::ssize(values), &scale, block);
+  kImportFp8(1, std::ssize(values), block.codes, &scale, block, 0);
 }
 
 void DecodeFp8(BlockParts<const uint32_t> block, std::span<float> values) {
   const auto scale = std::bit_cast<float>(*block.scale);
   for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = scale * E4M3::ToFloat(SwapMiddleBytes(block.codes[i / 4]) >>
-                                      (8 * (i % 4)));
+    values[i] =
+        scale * E4M3::ToFloat(kFp8Order.ToPublished(block.codes[i / 4]) >>
+                              (8 * (i % 4)));
   }
-}
-
-void AdoptInt4Grouped(int64_t weights, const float* scales,
-                      BlockParts<uint32_t> block) {
-  *block.scale = std::bit_cast<uint32_t>(*scales);
-  for (int64_t i = 0; i < weights / 8; ++i) {
-    block.codes[i] = SwapMiddleBytes(SpreadNibbles(block.codes[i]));
-  }
-}
-
-void ImportInt4Grouped(int64_t count, int64_t code_words,
-                       const uint8_t* __restrict codes, const float* scales,
-                       uint32_t* __restrict words) {
-  const auto import_all = [&](auto length) {
-    for (int64_t i = 0; i < count; ++i, words += 1 + length) {
-      std::memcpy(words + 1, codes + 4 * length * i, 4 * length);
-      AdoptInt4Grouped(8 * length, scales + i, {words, nullptr, words + 1});
-    }
-  };
-  // The published group of 32 weights is one vector.
-  if (code_words == 4) return import_all(std::integral_constant<int64_t, 4>());
-  import_all(code_words);
 }
 
 void EncodeInt4Grouped(std::span<float> values, BlockParts<uint32_t> block) {
@@ -103,7 +71,7 @@ void EncodeInt4Grouped(std::span<float> values, BlockParts<uint32_t> block) {
   RoundToInt8(values, scale, codes);
   PackCodes<4>(std::ssize(values), block.codes,
                [&](int64_t i) { return codes[i] + 8; });
-  AdoptInt4Grouped(std::ssize(values), &scale, block);
+  kImportInt4Grouped(1, std::ssize(values), block.codes, &scale, block, 0);
 }
 
 void DecodeInt4Grouped(BlockParts<const uint32_t> block,
@@ -111,8 +79,7 @@ void DecodeInt4Grouped(BlockParts<const uint32_t> block,
   const auto scale = std::bit_cast<float>(*block.scale);
   for (size_t i = 0; i < values.size(); ++i) {
     const uint32_t code =
-        CollectNibbles(SwapMiddleBytes(block.codes[i / 8])) >> (4 * (i % 8)) &
-        15;
+        kInt4GroupedOrder.ToPublished(block.codes[i / 8]) >> (4 * (i % 8)) & 15;
     values[i] = scale * (static_cast<float>(code) - 8);
   }
 }
@@ -126,28 +93,40 @@ float PowerOfTwo(int exponent) {
   return exponent == 255 ? NAN : std::ldexp(1.0F, exponent - 127);
 }
 
-void AdoptMxfp4(int64_t weights, const float* scales,
-                BlockParts<uint32_t> block) {
-  constexpr int64_t kWordsPerGroup = kMxfp4Group / 8;
-  const int64_t groups = weights / kMxfp4Group;
-  const auto matters = [&](int64_t group) {
-    if (group >= groups) return false;
-    const uint32_t* words = block.codes + group * kWordsPerGroup;
-    return ((words[0] | words[1] | words[2] | words[3]) & 0x77777777) != 0 ||
-           !std::isfinite(scales[group]);
+// A kernel's time grows with the spread of a block's exponents, so a group of
+// zeros takes the largest, as do the spare bytes.
+void StoreExponents(int64_t groups, const float* scales, const uint32_t* codes,
+                    uint8_t* exponents) {
+  const auto is_zero = [&](int64_t group) {
+    uint64_t halves[2];
+    std::memcpy(halves, codes + group * (kMxfp4Group / 8), sizeof halves);
+    return ((halves[0] | halves[1]) & 0x7777777777777777) == 0 &&
+           std::isfinite(scales[group]);
   };
+  bool plain = groups % 4 == 0;
+  for (int64_t group = 0; group < groups; ++group)
+    exponents[group] = ExponentOf(scales[group]);
+  for (int64_t group = 0; plain && group < groups; ++group)
+    plain = !is_zero(group);
+  if (plain) return;
   uint8_t largest = 0;
   for (int64_t group = 0; group < groups; ++group) {
-    if (matters(group)) largest = std::max(largest, ExponentOf(scales[group]));
+    if (!is_zero(group)) largest = std::max(largest, exponents[group]);
   }
-  // A kernel's time grows with the spread of a block's exponents, so a group
-  // of zeros takes the largest.
-  auto* exponents = reinterpret_cast<uint8_t*>(block.side);
   for (int64_t group = 0; group < RoundUp(groups, 4); ++group) {
-    exponents[group] = matters(group) ? ExponentOf(scales[group]) : largest;
+    if (group >= groups || is_zero(group)) exponents[group] = largest;
   }
-  for (int64_t i = 0; i < weights / 8; ++i)
-    block.codes[i] = SpreadNibbles(block.codes[i]);
+}
+
+void ImportMxfp4(int64_t count, int64_t weights, const void* codes,
+                 const float* scales, BlockParts<uint32_t> first,
+                 int64_t stride) {
+  kMxfp4Order.FromPublished(codes, count, weights / 8, first.codes, stride);
+  const int64_t groups = weights / kMxfp4Group;
+  for (int64_t i = 0; i < count; ++i) {
+    StoreExponents(groups, scales + i * groups, first.codes + i * stride,
+                   reinterpret_cast<uint8_t*>(first.side + i * stride));
+  }
 }
 
 // The OCP rule: a group's largest weight has E2M1's largest exponent, 2.
@@ -165,7 +144,7 @@ void EncodeMxfp4(std::span<float> values, BlockParts<uint32_t> block) {
   }
   PackCodes<4>(std::ssize(values), block.codes,
                [&](int64_t i) { return E2M1::FromFloat(values[i]); });
-  AdoptMxfp4(std::ssize(values), scales, block);
+  ImportMxfp4(1, std::ssize(values), block.codes, scales, block, 0);
 }
 
 void DecodeMxfp4(BlockParts<const uint32_t> block, std::span<float> values) {
@@ -173,17 +152,18 @@ void DecodeMxfp4(BlockParts<const uint32_t> block, std::span<float> values) {
   for (size_t first = 0; first < values.size(); first += kMxfp4Group) {
     const float scale = PowerOfTwo(exponents[first / kMxfp4Group]);
     for (size_t i = first; i < first + kMxfp4Group; ++i) {
-      values[i] = scale * E2M1::ToFloat(CollectNibbles(block.codes[i / 8]) >>
-                                        (4 * (i % 8)));
+      values[i] =
+          scale * E2M1::ToFloat(kMxfp4Order.ToPublished(block.codes[i / 8]) >>
+                                (4 * (i % 8)));
     }
   }
 }
 
 }  // namespace
 
-const BlockCodec kMxfp4Codec = {EncodeMxfp4, DecodeMxfp4, AdoptMxfp4};
-const BlockCodec kFp8Codec = {EncodeFp8, DecodeFp8, AdoptFp8};
+const BlockCodec kMxfp4Codec = {EncodeMxfp4, DecodeMxfp4, ImportMxfp4};
+const BlockCodec kFp8Codec = {EncodeFp8, DecodeFp8, kImportFp8};
 const BlockCodec kInt4GroupedCodec = {EncodeInt4Grouped, DecodeInt4Grouped,
-                                      AdoptInt4Grouped, ImportInt4Grouped};
+                                      kImportInt4Grouped};
 
 }  // namespace moe
