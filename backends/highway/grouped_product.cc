@@ -213,8 +213,12 @@ void KeepThenSum(const GroupedProduct& all, Context& context,
 }  // namespace
 
 ConstTensor PrepareInput(Context& context, const InputLayout& layout,
-                         ConstTensor source) {
-  if (layout.Accepts(source.type)) return source;
+                         ConstTensor source, int64_t reads) {
+  // Rows a large power of two apart evict each other from the caches. A padded
+  // copy pays if there are many of them, each read often.
+  const bool crowded = source.stride * SizeOf(source.type) % 1024 == 0 &&
+                       source.rows > 8 * kTileRows && reads >= 8 * source.rows;
+  if (layout.Accepts(source.type) && !crowded) return source;
   const DType type = layout.integer() ? DType::kF32 : layout.type();
   Tensor prepared = context.scratch().AllocateTensor(
       type, source.rows, layout.row_words() * 4 / SizeOf(type));

@@ -14,9 +14,10 @@
 
 namespace moe {
 
-// `source` in the given layout: itself, or a copy in scratch memory.
+// `source` in the given layout: itself, or a copy in scratch memory. `reads` is
+// how many reads of a row there will be in all.
 ConstTensor PrepareInput(Context& context, const InputLayout& layout,
-                         ConstTensor source);
+                         ConstTensor source, int64_t reads);
 
 struct GroupedProduct {
   enum class Rows : uint8_t { kByToken, kByRow };

@@ -180,9 +180,13 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(context.scratch());
     const PackedMatrix& matrix = Packed(linear);
     const Product product = ForwardProduct(matrix);
-    GroupedProduct{product,        matrix,
-                   BiasOf(linear), matrix.order().panels(),
-                   plan,           PrepareInput(context, product.input(), x),
+    GroupedProduct{product,
+                   matrix,
+                   BiasOf(linear),
+                   matrix.order().panels(),
+                   plan,
+                   PrepareInput(context, product.input(), x,
+                                plan.rows() * matrix.order().panels()),
                    Rows::kByToken}
         .ForEachTile(context,
                      Activator({activation, matrix.spec().gated, hidden, pre}));
@@ -195,11 +199,14 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(context.scratch());
     const PackedMatrix& matrix = Packed(linear);
     const Product product = ForwardProduct(matrix);
-    GroupedProduct{
-        product,        matrix,
-        BiasOf(linear), matrix.order().panels(),
-        plan,           PrepareInput(context, product.input(), hidden),
-        Rows::kByRow}
+    GroupedProduct{product,
+                   matrix,
+                   BiasOf(linear),
+                   matrix.order().panels(),
+                   plan,
+                   PrepareInput(context, product.input(), hidden,
+                                plan.rows() * matrix.order().panels()),
+                   Rows::kByRow}
         .SumInto(context, WeightsOf(plan), y);
     return absl::OkStatus();
   }
@@ -215,9 +222,11 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(scratch);
     const PackedMatrix& matrix = Packed(linear);
     const Product product = TransposedProduct(matrix);
-    const ConstTensor grad_out = PrepareInput(context, product.input(), grad_y);
+
     const int64_t width = matrix.spec().cols();
     const int64_t panels = CeilDiv(width, kPanel);
+    const ConstTensor grad_out =
+        PrepareInput(context, product.input(), grad_y, plan.rows() * panels);
     const bool tracked = gradients.Tracks(&matrix);
     const ActivationBackwardStage stage{
         .activation = activation,
@@ -256,15 +265,15 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(context.scratch());
     const PackedMatrix& matrix = Packed(linear);
     const Product product = TransposedProduct(matrix);
+    const int64_t panels = CeilDiv(x.cols, kPanel);
     const ConstTensor grad_out =
-        PrepareInput(context, product.input(), grad_pre);
+        PrepareInput(context, product.input(), grad_pre, plan.rows() * panels);
     if (grad_x.present()) {
       MOE_RETURN_IF_ERROR(WithBackwardWeights(
           context, plan, matrix,
           [&](const Plan& part, const PackedMatrix& weights) {
-            GroupedProduct{
-                product, weights,  nullptr,     CeilDiv(x.cols, kPanel),
-                part,    grad_out, Rows::kByRow}
+            GroupedProduct{product, weights,  nullptr,     panels,
+                           part,    grad_out, Rows::kByRow}
                 .SumInto(context, nullptr, grad_x);
           }));
     }
@@ -272,10 +281,11 @@ class HighwayBackend final : public Backend {
       const TileKernels kernels = TileKernels::ForThisCpu();
       const InputLayout layout(kernels, BackwardFormat(matrix.spec().format),
                                x.cols);
-      AddWeightGradient(context, kernels, layout.arithmetic(), plan, matrix,
-                        {grad_out, nullptr},
-                        {PrepareInput(context, layout, x), plan.tokens.data()},
-                        gradients.Open(matrix));
+      AddWeightGradient(
+          context, kernels, layout.arithmetic(), plan, matrix,
+          {grad_out, nullptr},
+          {PrepareInput(context, layout, x, plan.rows()), plan.tokens.data()},
+          gradients.Open(matrix));
     }
     AddBiasGradient(context, plan, linear, {grad_pre, nullptr}, nullptr,
                     gradients);

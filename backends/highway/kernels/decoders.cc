@@ -55,18 +55,20 @@ bool Store(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out) {
 }
 
 template <typename Codec, int kRows>
-bool Multiply(const DecodeJob& job, const BlockProduct& product) {
+bool Multiply(const DecodeJob& job, const BlockProduct& product,
+              int64_t first) {
   const Codec codec(job);
   const uint32_t* rows[kRows];
   HWY_UNROLL(4)
   for (int row = 0; row < kRows; ++row)
-    rows[row] = product.inputs[row] + product.word;
+    rows[row] = product.inputs[first + row] + product.word;
   const auto weights_at = [&](auto step, int64_t column) MOE_VECTOR_LAMBDA {
     if constexpr (Codec::kMayHaveHighDigits)
       return codec.DecodeStep(step, column);
   };
   RunTile<Codec::kArithmetic, kRows, Codec::kMayHaveHighDigits>(
-      product, 0, weights_at, [&](const auto& for_each_sum) MOE_VECTOR_LAMBDA {
+      product, first, weights_at,
+      [&](const auto& for_each_sum) MOE_VECTOR_LAMBDA {
         DecodeAll(
             codec, job, *product.prefetcher,
             [&](int64_t step, int decoded, Words words) MOE_VECTOR_LAMBDA {
@@ -84,9 +86,12 @@ bool Multiply(const DecodeJob& job, const BlockProduct& product) {
 template <typename Codec, bool kNeeded = true>
 Decoder DecoderOf() {
   if constexpr (kNeeded) {
+    // A byte lookup runs on vector units that the multiplies leave idle.
+    const bool cheap = kHasVnni && Codec::kArithmetic == Arithmetic::kInt8;
     return {Store<Codec>,
             {Multiply<Codec, 1>, Multiply<Codec, 2>, Multiply<Codec, 3>,
-             Multiply<Codec, 4>}};
+             Multiply<Codec, 4>},
+            (cheap ? 3 : 1) * kFusedTileRows};
   }
   return {};
 }

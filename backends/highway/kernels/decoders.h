@@ -24,8 +24,7 @@ struct DecodeJob {
   float* scales;  // Written for mxfp4.
 };
 
-// More rows than this share one decoding, through memory.
-inline constexpr int64_t kMostFusedRows = 4;
+inline constexpr int64_t kFusedTileRows = 4;
 
 // Both return whether another pass is needed, and tick the product's prefetcher
 // once for each code word.
@@ -36,10 +35,13 @@ struct Decoder {
 
   // Stores [steps, strip width] words at `out`.
   bool (*store)(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out);
-  // Decodes in registers and multiplies, for one to kMostFusedRows rows. The
-  // sums have the same bits as with `store`. It tells no observer.
-  bool (*multiply[kMostFusedRows])(const DecodeJob& job,
-                                   const BlockProduct& product);
+  // Decodes in registers and multiplies a tile of one to kFusedTileRows rows,
+  // from row `first`. The sums have the same bits as with `store`. It tells no
+  // observer.
+  bool (*multiply[kFusedTileRows])(const DecodeJob& job,
+                                   const BlockProduct& product, int64_t first);
+  // More rows than this do better to share one decoding, through memory.
+  int64_t most_fused_rows;
 };
 
 }  // namespace moe

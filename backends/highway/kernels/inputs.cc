@@ -65,8 +65,8 @@ HWY_INLINE void StepMagnitudes(const float* values, int64_t steps,
 }
 
 // The steps with the largest values get a second digit, so that the scale
-// suits the rest. That is as accurate as a scale for every 32 values, and costs
-// the kernel a sixteenth more. `values` is readable to a multiple of 64.
+// suits the rest. That is about as accurate as a scale for every 32 values, and
+// costs the kernel 3% more. `values` is readable to a multiple of 64.
 void QuantizeWithHighDigits(const float* values, int64_t count, uint32_t* words,
                             InputBlock& block) {
   constexpr int kHighSteps = InputBlock::kHighSteps;

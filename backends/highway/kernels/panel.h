@@ -25,7 +25,7 @@ inline constexpr int64_t kTileRows = 6;
 // With integer arithmetic, each block of an input row has one of these.
 struct InputBlock {
   // Steps with large values may have a second digit, worth 2^kHighShift.
-  static constexpr int kHighSteps = 8;
+  static constexpr int kHighSteps = 4;
   static constexpr int kHighShift = 7;
 
   float scale;

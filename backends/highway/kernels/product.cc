@@ -188,15 +188,20 @@ void Product::DecodeAndMultiply(DecodeJob decode, BlockProduct block,
                                 int64_t prefetch_bytes,
                                 Workspace& workspace) const {
   TileObserver* const observer = block.observer;
-  const bool fused = block.rows <= kMostFusedRows;
+  const bool fused = block.rows <= decoder_.most_fused_rows;
   if (fused && observer != nullptr) observer->Expect(0, block.rows);
   block.weights = workspace.block;
   block.weight_stride = kernels_.strip_width;
   for (bool more = true; more;
        ++decode.pass, block.accumulate = true, prefetch_bytes = 0) {
     if (fused) {
-      block.prefetcher->Pace(prefetch_bytes, decode.code_words);
-      more = decoder_.multiply[block.rows - 1](decode, block);
+      block.prefetcher->Pace(
+          prefetch_bytes,
+          decode.code_words * CeilDiv(block.rows, kFusedTileRows));
+      ForEachTileOfRows(
+          block.rows, kFusedTileRows, [&](int64_t first, int64_t count) {
+            more = decoder_.multiply[count - 1](decode, block, first);
+          });
       continue;
     }
     const int64_t while_decoding =

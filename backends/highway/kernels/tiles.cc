@@ -64,23 +64,17 @@ HWY_NOINLINE void MultiplyTile(const BlockProduct& product, int64_t first) {
       });
 }
 
-// Splits the rows evenly, since a tile of one or two rows is mostly latency.
 template <Arithmetic kArithmetic>
 void MultiplyBlock(const BlockProduct& product) {
   static constexpr void (*kTiles[kTileRows])(const BlockProduct&, int64_t) = {
       MultiplyTile<kArithmetic, 1>, MultiplyTile<kArithmetic, 2>,
       MultiplyTile<kArithmetic, 3>, MultiplyTile<kArithmetic, 4>,
       MultiplyTile<kArithmetic, 5>, MultiplyTile<kArithmetic, 6>};
-  const int64_t tiles = CeilDiv(product.rows, kTileRows);
-  const int64_t least = product.rows / tiles;
-  const int64_t longer_tiles = product.rows % tiles;
-  for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
-    const int64_t count = least + (tile < longer_tiles ? 1 : 0);
+  ForEachTileOfRows(product.rows, kTileRows, [&](int64_t first, int64_t count) {
     if (product.observer != nullptr) product.observer->Expect(first, count);
     kTiles[count - 1](product, first);
     if (product.observer != nullptr) product.observer->Finish(first, count);
-    first += count;
-  }
+  });
 }
 
 template <Arithmetic kArithmetic, bool kAvailable>

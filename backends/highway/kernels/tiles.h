@@ -54,6 +54,20 @@ struct BlockProduct {
 inline constexpr int64_t kStepsPerTick = 4;
 inline constexpr int64_t kSpareRows = 8;
 
+// Calls body(first, count) for tiles of at most `most` rows, split evenly,
+// since a tile of one or two rows is mostly latency.
+template <typename Body>
+void ForEachTileOfRows(int64_t rows, int64_t most, const Body& body) {
+  const int64_t tiles = (rows + most - 1) / most;
+  const int64_t least = rows / tiles;
+  const int64_t longer_tiles = rows % tiles;
+  for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
+    const int64_t count = least + (tile < longer_tiles ? 1 : 0);
+    body(first, count);
+    first += count;
+  }
+}
+
 // The kernels of the best SIMD target that is enabled.
 struct TileKernels {
   static TileKernels ForThisCpu();
