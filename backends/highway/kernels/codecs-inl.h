@@ -329,8 +329,9 @@ class Mxfp4Codec : public CodebookCodec<Format::Type::kMxfp4, kMxfp4Codebook,
         for (int64_t word = 0; word < kSideWords; ++word)
           body(word, AsBytes(Side(std::min(word, last_word), column)));
       };
-      // Exponent 0 counts as zero.
-      const auto largest_up_to = [&](Bytes ceiling) MOE_VECTOR_LAMBDA {
+      // The largest exponent that the window at `top` misses. 0 counts as zero.
+      const auto below_window = [&](Bytes top) MOE_VECTOR_LAMBDA {
+        const Bytes ceiling = hn::SaturatedSub(top, Byte(kMxfp4Window));
         Bytes largest = Byte(0);
         for_each_word([&](int64_t /*word*/, Bytes exponents) MOE_VECTOR_LAMBDA {
           largest = hn::Max(
@@ -339,10 +340,10 @@ class Mxfp4Codec : public CodebookCodec<Format::Type::kMxfp4, kMxfp4Codebook,
         });
         return largest;
       };
-      const auto below_window = [&](Bytes top) MOE_VECTOR_LAMBDA {
-        return largest_up_to(hn::SaturatedSub(top, Byte(kMxfp4Window)));
-      };
-      Bytes top = LargestInWord(largest_up_to(Byte(255)));
+      Bytes top = Byte(0);
+      for_each_word([&](int64_t /*word*/, Bytes exponents)
+                        MOE_VECTOR_LAMBDA { top = hn::Max(top, exponents); });
+      top = LargestInWord(top);
       for (int pass = 0; pass < job.pass; ++pass)
         top = LargestInWord(below_window(top));
       more_ |= !hn::AllTrue(ByteTag(), hn::Eq(below_window(top), Byte(0)));

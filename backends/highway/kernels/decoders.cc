@@ -1,5 +1,6 @@
 #include "backends/highway/kernels/decoders.h"
 
+#include <array>
 #include <cstdint>
 
 #undef HWY_TARGET_INCLUDE
@@ -55,9 +56,8 @@ bool Store(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out) {
 }
 
 template <typename Codec, int kRows>
-bool Multiply(const DecodeJob& job, const BlockProduct& product,
-              int64_t first) {
-  const Codec codec(job);
+void MultiplyTile(const Codec& codec, const DecodeJob& job,
+                  const BlockProduct& product, int64_t first) {
   const uint32_t* rows[kRows];
   HWY_UNROLL(4)
   for (int row = 0; row < kRows; ++row)
@@ -80,6 +80,19 @@ bool Multiply(const DecodeJob& job, const BlockProduct& product,
                                });
             });
       });
+}
+
+template <typename Codec>
+bool Multiply(const DecodeJob& job, const BlockProduct& product) {
+  static constexpr std::array kTiles = {
+      MultiplyTile<Codec, 1>, MultiplyTile<Codec, 2>, MultiplyTile<Codec, 3>,
+      MultiplyTile<Codec, 4>};
+  static_assert(kTiles.size() == kFusedTileRows);
+  const Codec codec(job);
+  ForEachTileOfRows(product.rows, kFusedTileRows,
+                    [&](int64_t first, int64_t count) {
+                      kTiles[count - 1](codec, job, product, first);
+                    });
   return codec.NeedsAnotherPass();
 }
 
@@ -88,10 +101,7 @@ Decoder DecoderOf() {
   if constexpr (kNeeded) {
     // A byte lookup runs on vector units that the multiplies leave idle.
     const bool cheap = kHasVnni && Codec::kArithmetic == Arithmetic::kInt8;
-    return {Store<Codec>,
-            {Multiply<Codec, 1>, Multiply<Codec, 2>, Multiply<Codec, 3>,
-             Multiply<Codec, 4>},
-            (cheap ? 3 : 1) * kFusedTileRows};
+    return {Store<Codec>, Multiply<Codec>, (cheap ? 3 : 1) * kFusedTileRows};
   }
   return {};
 }

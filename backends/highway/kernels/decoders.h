@@ -27,7 +27,7 @@ struct DecodeJob {
 inline constexpr int64_t kFusedTileRows = 4;
 
 // Both return whether another pass is needed, and tick the product's prefetcher
-// once for each code word.
+// each time that they decode a code word.
 struct Decoder {
   // For the best SIMD target that is enabled. The functions are null if the
   // stored codes already are what the kernels take.
@@ -35,11 +35,9 @@ struct Decoder {
 
   // Stores [steps, strip width] words at `out`.
   bool (*store)(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out);
-  // Decodes in registers and multiplies a tile of one to kFusedTileRows rows,
-  // from row `first`. The sums have the same bits as with `store`. It tells no
-  // observer.
-  bool (*multiply[kFusedTileRows])(const DecodeJob& job,
-                                   const BlockProduct& product, int64_t first);
+  // Decodes in registers for each tile of kFusedTileRows rows, and multiplies.
+  // The sums have the same bits as with `store`. It tells no observer.
+  bool (*multiply)(const DecodeJob& job, const BlockProduct& product);
   // More rows than this do better to share one decoding, through memory.
   int64_t most_fused_rows;
 };

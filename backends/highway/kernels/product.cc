@@ -198,10 +198,7 @@ void Product::DecodeAndMultiply(DecodeJob decode, BlockProduct block,
       block.prefetcher->Pace(
           prefetch_bytes,
           decode.code_words * CeilDiv(block.rows, kFusedTileRows));
-      ForEachTileOfRows(
-          block.rows, kFusedTileRows, [&](int64_t first, int64_t count) {
-            more = decoder_.multiply[count - 1](decode, block, first);
-          });
+      more = decoder_.multiply(decode, block);
       continue;
     }
     const int64_t while_decoding =

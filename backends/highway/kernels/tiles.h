@@ -58,6 +58,7 @@ inline constexpr int64_t kSpareRows = 8;
 // since a tile of one or two rows is mostly latency.
 template <typename Body>
 void ForEachTileOfRows(int64_t rows, int64_t most, const Body& body) {
+  if (rows <= most) return body(0, rows);
   const int64_t tiles = (rows + most - 1) / most;
   const int64_t least = rows / tiles;
   const int64_t longer_tiles = rows % tiles;
