@@ -32,7 +32,7 @@ def moe_plugin(name, loadable = False, **kwargs):
             additional_linker_inputs = [exports],
             linkopts = ["-Wl,--version-script=$(location %s)" % exports],
             linkshared = True,
-            deps = [name, Label("//moe/plugin:library")],
+            deps = [name, Label("//moe/plugin:library"), Label("//tools/build:runtime_shim")],
             **{key: kwargs[key] for key in ["testonly", "visibility"] if key in kwargs}
         )
 

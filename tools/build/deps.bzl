@@ -28,6 +28,31 @@ _prefix_repository = repository_rule(_prefix_impl, attrs = {
     "links": attr.string_dict(),
 })
 
+# Python has an environment of its own, which is created only when //python is built.
+def _nanobind_impl(ctx):
+    ctx.watch(Label("//tools/env:python.lock"))
+    created = ctx.execute([Label("//tools/env:ensure.sh"), "python"])
+    if created.return_code != 0:
+        fail(created.stderr)
+    prefix = created.stdout.strip()
+    nanobind = prefix + "/lib/python3.12/site-packages/nanobind"
+    ctx.symlink(prefix + "/include/python3.12", "python")
+    ctx.symlink(nanobind + "/include", "include")
+    ctx.symlink(nanobind + "/ext/robin_map/include", "robin_map")
+    ctx.symlink(nanobind + "/src", "src")
+    ctx.file("BUILD.bazel", _HEAD + """cc_library(
+    name = "nanobind",
+    srcs = ["src/nb_combined.cpp"],
+    hdrs = glob(["include/**", "python/**", "robin_map/**"]),
+    textual_hdrs = glob(["src/*"]),
+    includes = ["include", "python", "robin_map"],
+    defines = ["Py_LIMITED_API=0x030C0000"],
+    copts = ["-fvisibility=hidden", "-fno-strict-aliasing"],
+    linkstatic = True,
+)""")
+
+_nanobind_repository = repository_rule(_nanobind_impl)
+
 def _lib(name, so = None, **kwargs):
     srcs = 'glob(["lib/%s"])' % so if so else "[]"
     extra = "".join([", %s = %r" % kv for kv in kwargs.items()])
@@ -71,3 +96,4 @@ def moe_prefix_deps():
         libs = ["libjsoncpp"],
         build = _lib("jsoncpp", "libjsoncpp.so*"),
     )
+    _nanobind_repository(name = "nanobind")

@@ -23,9 +23,9 @@ def output_of(*command: str) -> str:
 
 
 def write_compile_commands() -> None:
-    graph = json.loads(
-        output_of("./bazelw", "aquery", "--output=jsonproto", "mnemonic(CppCompile, //...)")
-    )
+    # The extension is manual, so the wildcard leaves it out.
+    query = "mnemonic(CppCompile, //... + //python:_core.abi3.so)"
+    graph = json.loads(output_of("./bazelw", "aquery", "--output=jsonproto", query))
     external = Path("external")
     external.unlink(missing_ok=True)
     external.symlink_to(Path(output_of("./bazelw", "info", "output_base")) / "external")

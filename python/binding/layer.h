@@ -1,0 +1,73 @@
+// The layer that Python holds, and what every call on it begins with. The
+// interfaces for NumPy and for PyTorch are both methods of this one class.
+
+#ifndef PYTHON_BINDING_LAYER_H_
+#define PYTHON_BINDING_LAYER_H_
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+
+#include "moe/training/trainer.h"
+#include "python/binding/arrays.h"
+
+namespace moe::python {
+
+class Layer {
+ public:
+  // With every parameter frozen, which any format allows.
+  explicit Layer(MoELayer layer);
+  explicit Layer(Trainer trainer);
+
+  // Its config, specs and router never change, so reading them needs no Call.
+  const MoELayer& layer() const { return trainer_.layer(); }
+
+ private:
+  friend class Call;
+
+  // Needs the interpreter lock.
+  std::shared_mutex& mutex();
+
+  Trainer trainer_;
+  std::unique_ptr<std::shared_mutex> mutex_;
+  int forks_ = -1;
+};
+
+// While it lives, the interpreter lock is released and the layer is locked.
+class Call {
+ public:
+  enum Access : uint8_t { kRead, kWrite };
+
+  // Runs on `host_threads` of PyTorch's, or, if that is 0, as the config says.
+  Call(Layer& layer, Access access, int host_threads = 0);
+
+  Context& context() const { return context_; }
+  Arena& scratch() const { return context_.scratch(); }
+  Trainer& trainer() const { return trainer_; }
+  MoELayer& layer() const { return trainer_.layer(); }
+
+  // Each row of the second-last axis of `x` is a step of a sequence.
+  Batch BatchOf(const Input& x, const Flat<uint8_t>& mask,
+                const Flat<int32_t>& token_ids) const;
+
+ private:
+  std::shared_mutex& mutex_;
+  nb::gil_scoped_release released_;
+  std::shared_lock<std::shared_mutex> reading_;
+  std::unique_lock<std::shared_mutex> writing_;
+  Trainer& trainer_;
+  Context& context_;
+  Arena::Scope scope_;
+};
+
+// Creating, saving, and parameters.
+void BindStorage(nb::class_<Layer>& layer);
+// Passes whose state the layer's own trainer keeps.
+void BindTrainer(nb::class_<Layer>& layer);
+// Passes whose state the caller keeps, for automatic differentiation.
+void BindAutograd(nb::module_& module, nb::class_<Layer>& layer);
+
+}  // namespace moe::python
+
+#endif  // PYTHON_BINDING_LAYER_H_

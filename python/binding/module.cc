@@ -1,0 +1,125 @@
+// The extension module moekit._core. python/moekit/_core.pyi declares it.
+
+#include <filesystem>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "moe/plugin/loader.h"
+#include "nanobind/stl/filesystem.h"
+#include "nanobind/stl/pair.h"
+#include "nanobind/stl/string.h"
+#include "nanobind/stl/vector.h"
+#include "python/binding/layer.h"
+#include "python/binding/threads.h"
+#include "tools/cli/cli.h"
+
+namespace moe::python {
+namespace {
+
+Trainer Frozen(MoELayer layer) {
+  std::vector<std::string> names;
+  for (const ParameterSpec& spec : layer.parameters().Specs()) {
+    if (spec.trainable) names.push_back(spec.name);
+  }
+  return Take(Trainer::Create(std::move(layer), {}, std::move(names)));
+}
+
+void BindStatistics(nb::module_& module) {
+  using Counts = std::pair<std::vector<int64_t>, int64_t>;
+  using State = std::pair<Counts, Counts>;
+  nb::class_<Load>(module, "Load", "How many tokens each expert was given.")
+      .def_prop_ro(
+          "counts",
+          [](const Load& load) {
+            return NewNumPy(load.counts, {{std::ssize(load.counts)}});
+          },
+          nb::rv_policy::move)
+      .def_ro("tokens", &Load::tokens)
+      .def_prop_ro("ratio", &Load::Ratio)
+      .def_prop_ro("shares", &Load::Shares);
+  nb::class_<LoadStatistics>(module, "Statistics")
+      .def(nb::init<int64_t>())
+      .def_prop_ro("window", &LoadStatistics::window, nb::rv_policy::copy)
+      .def_prop_ro("lifetime", &LoadStatistics::lifetime, nb::rv_policy::copy)
+      .def("__getstate__",
+           [](const LoadStatistics& self) {
+             return State{{self.window().counts, self.window().tokens},
+                          {self.lifetime().counts, self.lifetime().tokens}};
+           })
+      .def("__setstate__",
+           [](LoadStatistics* self, const State& state) {
+             Load window;
+             Load lifetime;
+             std::tie(window.counts, window.tokens) = state.first;
+             std::tie(lifetime.counts, lifetime.tokens) = state.second;
+             new (self) LoadStatistics(window, lifetime);
+           })
+      .def("reset_lifetime", &LoadStatistics::ResetLifetime);
+}
+
+}  // namespace
+
+Layer::Layer(MoELayer layer) : trainer_(Frozen(std::move(layer))) {}
+Layer::Layer(Trainer trainer) : trainer_(std::move(trainer)) {}
+
+std::shared_mutex& Layer::mutex() {
+  if (std::exchange(forks_, Forks()) != Forks()) {
+    // A thread that the fork left behind may hold the old one for ever.
+    std::ignore = mutex_.release();
+    mutex_ = std::make_unique<std::shared_mutex>();
+  }
+  return *mutex_;
+}
+
+Call::Call(Layer& layer, Access access, int host_threads)
+    : mutex_(layer.mutex()),
+      trainer_(layer.trainer_),
+      context_(host_threads > 0
+                   ? HostThreads(host_threads)
+                   : OwnThreads(layer.layer().config().backend.threads)),
+      scope_(context_.scratch()) {
+  if (access == kRead) {
+    reading_ = std::shared_lock(mutex_);
+  } else {
+    writing_ = std::unique_lock(mutex_);
+  }
+}
+
+Batch Call::BatchOf(const Input& x, const Flat<uint8_t>& mask,
+                    const Flat<int32_t>& token_ids) const {
+  Batch batch{ReadRows("the input", x, scratch()), SpanOf(mask),
+              SpanOf(token_ids)};
+  if (x.ndim() < 3 || batch.x.rows == 0) return batch;
+  const auto length = static_cast<int64_t>(x.shape(x.ndim() - 2));
+  const auto offsets = scratch().Allocate<int64_t>(batch.x.rows / length + 1);
+  for (int64_t i = 0; i < std::ssize(offsets); ++i) offsets[i] = i * length;
+  batch.sequence_offsets = offsets;
+  return batch;
+}
+
+NB_MODULE(_core, module) {
+  // A daemon thread or a reference cycle may well hold a layer at exit.
+  nb::set_leak_warnings(false);
+  BindStatistics(module);
+  nb::class_<Layer> layer(module, "Layer");
+  BindStorage(layer);
+  BindTrainer(layer);
+  BindAutograd(module, layer);
+  module.def(
+      "load_plugin",
+      [](const std::filesystem::path& path) { Check(LoadPlugin(path)); },
+      "Registers the routers, experts and backends of a shared library.");
+  module.def(
+      "routers", [] { return Registry<Router>::Global().Names(); },
+      "The names of the registered routers.");
+  module.def("main", [](const std::vector<nb::bytes>& words) {
+    std::vector<std::string> arguments;
+    for (const nb::bytes& word : words)
+      arguments.emplace_back(word.c_str(), word.size());
+    return cli::Main(arguments);
+  });
+}
+
+}  // namespace moe::python

@@ -1,0 +1,52 @@
+"""Builds the extension with Bazel, and puts it and its libraries in the wheel."""
+
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+EXTENSION = "_core.abi3.so"
+# Not the C and C++ runtimes: a process has only one of each, and Python has chosen them.
+CARRIED = ("libabsl_", "libhwy", "libjsoncpp")
+
+
+class BazelHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":
+            raise RuntimeError("moekit has no editable install: use `pip install .`")
+        self.staging = Path(tempfile.mkdtemp())
+        built = Path(self.root, "bazel-bin/python", EXTENSION)
+        # pip builds in a temporary clone, for which no server or outputs should stay behind.
+        first_build = not Path(self.root, "bazel-bin").is_symlink()
+        try:
+            self.run("./bazelw", "build", f"//python:{EXTENSION}")
+            self.bundle(built)
+        finally:
+            if first_build:
+                self.run("./bazelw", "clean", "--expunge")
+        build_data["force_include"][str(self.staging)] = "moekit"
+        build_data["pure_python"] = False
+        build_data["tag"] = f"cp312-abi3-linux_{platform.machine()}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        shutil.rmtree(self.staging)
+
+    def bundle(self, extension: Path) -> None:
+        self.copy(extension, self.staging / EXTENSION, "$ORIGIN/lib")
+        for line in self.run("ldd", extension).splitlines():
+            name, _, place = line.strip().partition(" => ")
+            if name.startswith(CARRIED):
+                self.copy(Path(place.rpartition(" (")[0]), self.staging / "lib" / name, "$ORIGIN")
+
+    def copy(self, source: Path, target: Path, search_path: str) -> None:
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, target)
+        patchelf = Path(self.run("tools/env/ensure.sh", "python").strip(), "bin/patchelf")
+        self.run(patchelf, "--force-rpath", "--set-rpath", search_path, target)
+
+    def run(self, *command: str | Path) -> str:
+        return subprocess.check_output(command, cwd=self.root, text=True)

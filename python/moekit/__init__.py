@@ -1,0 +1,48 @@
+"""A fast Mixture-of-Experts layer. Only `moekit.torch` and its two functions here need PyTorch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from moekit import _registration
+from moekit._core import Load, load_plugin, routers
+from moekit._layer import MoELayer, Routing, StepReport
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch.nn import Module
+
+__all__ = [
+    "Load",
+    "MoELayer",
+    "Routing",
+    "StepReport",
+    "accelerate",
+    "expert_load",
+    "load_plugin",
+    "routers",
+]
+
+_registration.register_with_transformers()
+
+
+def accelerate[Model: Module](model: Model, weights: str | None = None) -> Model:
+    """Packs and freezes the routed experts of a transformers model, in place, and returns it.
+
+    `weights` is a format such as "int8" or "int4". By default the values are kept exactly.
+    """
+    from moekit.torch import _models
+
+    _models.accelerate(model, weights)
+    return model
+
+
+def expert_load(model: Module, *, reset: bool = False) -> dict[str, NDArray[np.int64]]:
+    """How many tokens each expert has been given, by the name of its module.
+
+    With `reset`, counting then starts again.
+    """
+    from moekit.torch import _models
+
+    return _models.expert_load(model, reset)
