@@ -15,7 +15,8 @@ std::atomic<int64_t> count = 0;
 
 int64_t moe::kit::AllocationCount() { return count; }
 
-// The standard library builds its array and nothrow forms on these.
+// The standard library builds its other forms on these. A sanitizer does not,
+// and GoogleTest uses the nothrow one.
 void* operator new(size_t bytes, std::align_val_t alignment) {
   ++count;
   void* memory = nullptr;
@@ -27,6 +28,10 @@ void* operator new(size_t bytes, std::align_val_t alignment) {
 void* operator new(size_t bytes) {
   return operator new(bytes, std::align_val_t{1});
 }
+void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  return operator new(size);
+}
+
 void operator delete(void* memory) noexcept { free(memory); }
 void operator delete(void* memory, size_t) noexcept { free(memory); }
 void operator delete(void* memory, std::align_val_t) noexcept { free(memory); }
