@@ -74,6 +74,17 @@ class BackwardActivator final : public TileSink {
   ActivationBackwardStage stage_;
 };
 
+// A forward product over the plan, with its input prepared in scratch memory.
+GroupedProduct OverGroups(Context& context, const Product& product,
+                          const Plan& plan, const Linear& linear,
+                          ConstTensor input, Rows rows) {
+  const int64_t panels = Packed(linear).order().panels();
+  const ConstTensor prepared =
+      PrepareInput(context, product.input(), input, plan.rows() * panels);
+  return {product, Packed(linear), BiasOf(linear), panels, plan, prepared,
+          rows};
+}
+
 // The format that a matrix's backward products work in.
 Format BackwardFormat(const Format& stored) {
   return {stored.type == Format::Type::kF32 || stored.type == Format::Type::kF16
@@ -180,14 +191,7 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(context.scratch());
     const PackedMatrix& matrix = Packed(linear);
     const Product product = ForwardProduct(matrix);
-    GroupedProduct{product,
-                   matrix,
-                   BiasOf(linear),
-                   matrix.order().panels(),
-                   plan,
-                   PrepareInput(context, product.input(), x,
-                                plan.rows() * matrix.order().panels()),
-                   Rows::kByToken}
+    OverGroups(context, product, plan, linear, x, Rows::kByToken)
         .ForEachTile(context,
                      Activator({activation, matrix.spec().gated, hidden, pre}));
     return absl::OkStatus();
@@ -197,16 +201,8 @@ class HighwayBackend final : public Backend {
                              ConstTensor hidden, const Linear& linear,
                              Tensor y) const override {
     const Arena::Scope scope(context.scratch());
-    const PackedMatrix& matrix = Packed(linear);
-    const Product product = ForwardProduct(matrix);
-    GroupedProduct{product,
-                   matrix,
-                   BiasOf(linear),
-                   matrix.order().panels(),
-                   plan,
-                   PrepareInput(context, product.input(), hidden,
-                                plan.rows() * matrix.order().panels()),
-                   Rows::kByRow}
+    const Product product = ForwardProduct(Packed(linear));
+    OverGroups(context, product, plan, linear, hidden, Rows::kByRow)
         .SumInto(context, WeightsOf(plan), y);
     return absl::OkStatus();
   }
