@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "moe/base/tensor.h"
+#include "moe/formats/minifloat.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
@@ -47,14 +48,7 @@ constexpr std::array<Description, 17> kTypes = {{
 
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
-float FromE4M3(uint8_t code) {
-  if ((code & 0x7F) == 0x7F) return kNaN;
-  const int exponent = (code >> 3) & 0xF;
-  const int mantissa = (code & 7) + (exponent == 0 ? 0 : 8);
-  const float size =
-      std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - 10);
-  return (code & 0x80) != 0 ? -size : size;
-}
+float FromE4M3(uint8_t code) { return E4M3::ToFloat(code); }
 
 // E5M2 is the upper half of an IEEE half.
 float FromE5M2(uint8_t code) {

@@ -1,13 +1,13 @@
 #include "moe/pretrained/matrix.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <numeric>
 #include <optional>
 #include <span>
 
 #include "moe/base/status.h"
+#include "moe/formats/minifloat.h"
 #include "moe/io/element_type.h"
 #include "moe/io/plain_rows.h"
 
@@ -33,9 +33,8 @@ std::optional<int> ScaleGroup(const Matrix& matrix) {
 }
 
 float ValueOfNibble(Encoding encoding, int nibble) {
-  constexpr std::array<float, 8> kE2M1 = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
   if (encoding == Encoding::kInt4) return static_cast<float>(nibble - 8);
-  return nibble < 8 ? kE2M1[nibble] : -kE2M1[nibble - 8];
+  return E2M1::ToFloat(nibble);
 }
 
 // Some rows of a matrix, fetched from the file.
