@@ -7,7 +7,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
@@ -19,24 +18,16 @@
 #include "moe/base/status.h"
 #include "moe/io/input_file.h"
 #include "moe/pretrained/open_model.h"
+#include "tools/bench/stopwatch.h"
 
 namespace moe {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
+using bench::Median;
+using bench::Stopwatch;
 
 constexpr int kRounds = 5;
-
-double MillisecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double, std::milli>(Clock::now() - start)
-      .count();
-}
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
 
 absl::StatusOr<MoELayer> Load(const fs::path& path, int threads) {
   MOE_ASSIGN_OR_RETURN(const auto model, OpenModel(path));
@@ -52,12 +43,12 @@ absl::StatusOr<double> TimePlainRead(const fs::path& path, int64_t bytes) {
       std::ranges::max(FilesOfModel(path), {}, [](const fs::path& file) {
         return fs::is_regular_file(file) ? fs::file_size(file) : 0;
       });
-  const auto start = Clock::now();
+  const Stopwatch stopwatch;
   MOE_ASSIGN_OR_RETURN(const auto file, InputFile::Open(largest));
   const Buffer memory(bytes);
   MOE_RETURN_IF_ERROR(
       file->Read(0, std::min(bytes, file->bytes()), memory.As<char>()));
-  return MillisecondsSince(start);
+  return stopwatch.Seconds() * 1e3;
 }
 
 absl::Status Measure(const fs::path& path, int threads) {
@@ -67,9 +58,9 @@ absl::Status Measure(const fs::path& path, int threads) {
   rusage usage = {};
   for (int round = 0; round < kRounds; ++round) {
     {
-      const auto start = Clock::now();
+      const Stopwatch stopwatch;
       MOE_ASSIGN_OR_RETURN(const MoELayer layer, Load(path, threads));
-      loads.push_back(MillisecondsSince(start));
+      loads.push_back(stopwatch.Seconds() * 1e3);
       bytes = layer.Summary().bytes;
     }
     if (round == 0) getrusage(RUSAGE_SELF, &usage);
