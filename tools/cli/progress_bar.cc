@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -31,9 +30,11 @@ ProgressBar::ProgressBar(std::string label, int64_t total)
       terminal_(isatty(STDERR_FILENO) == 1) {}
 
 void ProgressBar::Update(int64_t done, std::string_view note) {
-  constexpr std::chrono::milliseconds kInterval(100);
+  constexpr double kIntervalSeconds = 0.1;
   constexpr int kLength = 24;
-  if (!terminal_ || (visible_ && Clock::now() - drawn_ < kInterval)) return;
+  if (!terminal_ || (visible_ && since_drawn_.Seconds() < kIntervalSeconds)) {
+    return;
+  }
   const int64_t percent = 100 * std::clamp<int64_t>(done, 0, total_) / total_;
   const std::string line =
       absl::StrFormat("%s [%-*s] %3d%% %s", label_, kLength,
@@ -42,7 +43,7 @@ void ProgressBar::Update(int64_t done, std::string_view note) {
   // A line that wrapped could not be redrawn.
   absl::FPrintF(stderr, "\r%s\x1b[K", line.substr(0, TerminalColumns() - 1));
   visible_ = true;
-  drawn_ = Clock::now();
+  since_drawn_ = {};
 }
 
 void ProgressBar::Clear() {

@@ -4,10 +4,11 @@
 #ifndef TOOLS_CLI_PROGRESS_BAR_H_
 #define TOOLS_CLI_PROGRESS_BAR_H_
 
-#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+#include "tools/bench/stopwatch.h"
 
 namespace moe::cli {
 
@@ -25,13 +26,11 @@ class ProgressBar {
   void Clear();
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   std::string label_;
   int64_t total_;
   bool terminal_;
   bool visible_ = false;
-  Clock::time_point drawn_;
+  bench::Stopwatch since_drawn_;
 };
 
 }  // namespace moe::cli

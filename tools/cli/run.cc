@@ -1,7 +1,6 @@
 // moe run: one forward pass, and a backward pass if the input has a gradient.
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -11,6 +10,7 @@
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "moe/io/safetensors_writer.h"
+#include "tools/bench/stopwatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
 #include "tools/cli/describe.h"
@@ -38,23 +38,19 @@ struct Results {
 // The median of as many passes as fit in a moment. One slow pass is enough.
 absl::Status TimeForward(const MoELayer& layer, Context& context,
                          const RunInput& input, Results& results) {
-  using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::milliseconds kBudget(200);
+  constexpr double kBudgetSeconds = 0.2;
   constexpr size_t kMostPasses = 9;
   results.output.resize(input.x.size());
   const Tensor y(results.output.data(), input.tokens, input.d_model);
   std::vector<double> seconds;
-  for (const auto end = Clock::now() + kBudget;
-       seconds.empty() ||
-       (seconds.size() < kMostPasses && Clock::now() < end);) {
-    const auto start = Clock::now();
+  const bench::Stopwatch all;
+  do {
+    const bench::Stopwatch pass;
     MOE_RETURN_IF_ERROR(
         layer.Forward(context, input.AsBatch(), y, &results.cache));
-    seconds.push_back(
-        std::chrono::duration<double>(Clock::now() - start).count());
-  }
-  std::ranges::sort(seconds);
-  results.seconds = seconds[(seconds.size() - 1) / 2];
+    seconds.push_back(pass.Seconds());
+  } while (seconds.size() < kMostPasses && all.Seconds() < kBudgetSeconds);
+  results.seconds = bench::Median(seconds);
   return absl::OkStatus();
 }
 

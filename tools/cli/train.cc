@@ -1,7 +1,6 @@
 // `moe train`: trains a byte model, shows how it goes, and saves it.
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
@@ -15,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "moe/base/status.h"
 #include "moe/io/output_file.h"
+#include "tools/bench/stopwatch.h"
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
@@ -96,8 +96,6 @@ class TrainingLoop {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   absl::Status Step(int64_t report_every, int64_t save_every) {
     MOE_RETURN_IF_ERROR(
         WithAdvice(run_.Step(session_.context, session_.corpus, interval_)));
@@ -164,9 +162,8 @@ class TrainingLoop {
 
   void PrintConclusion() const {
     constexpr double kClearlyWorse = 1.02;
-    const std::chrono::duration<double> time = Clock::now() - start_;
     absl::PrintF("\nHeld-out loss %.4f nats a byte, after %.1f s.\n",
-                 held_out_loss_, time.count());
+                 held_out_loss_, stopwatch_.Seconds());
     if (held_out_loss_ > kClearlyWorse * best_.first) {
       absl::PrintF(
           "It was %.4f at step %d: more text or fewer --steps would do "
@@ -177,7 +174,7 @@ class TrainingLoop {
   }
 
   const InterruptWatch watch_;
-  const Clock::time_point start_ = Clock::now();
+  const bench::Stopwatch stopwatch_;
   TrainSession& session_;
   TrainingRun& run_;
   std::string path_;

@@ -1,7 +1,6 @@
 #include "tools/training/comparison.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -14,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
+#include "tools/bench/stopwatch.h"
 
 namespace moe {
 namespace {
@@ -89,9 +89,9 @@ class Trial {
     interval_ = {};
     counts_ = {};
     while (run_.steps() < last) {
-      const auto start = std::chrono::steady_clock::now();
+      const bench::Stopwatch stopwatch;
       MOE_RETURN_IF_ERROR(run_.Step(context_, corpus_, interval_));
-      training_time_ += std::chrono::steady_clock::now() - start;
+      training_seconds_ += stopwatch.Seconds();
       if (last == plan_.steps) {
         for (const Trainer& trainer : run_.model().layers()) {
           counts_.Add(trainer, plan_.nodes);
@@ -130,7 +130,7 @@ class Trial {
     mean.nodes_per_token += weight_ * Quotient(n.node_visits, n.tokens);
     mean.tokens_per_second +=
         Quotient(run_.steps() * run_.tokens_per_step(), plan_.seeds) /
-        training_time_.count();
+        training_seconds_;
   }
 
   Context& context_;
@@ -142,7 +142,7 @@ class Trial {
   Interval interval_;
   TokenCounts counts_;
   double held_out_loss_ = 0;
-  std::chrono::duration<double> training_time_{0};
+  double training_seconds_ = 0;
 };
 
 absl::Status TrainAllSeeds(Context& context, const ComparisonPlan& plan,
