@@ -4,16 +4,12 @@
 #include <cstdint>
 #include <span>
 
+#include "backends/highway/tasks.h"
+#include "moe/simd/quantize.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
-
-// Costs are in bytes of weights times rows. Fetching weights from memory takes
-// about as long as multiplying this many rows by them.
-constexpr int64_t kFetchCostInRows = 16;
-// About a microsecond: less is not worth handing to another thread.
-constexpr int64_t kLeastTaskCost = 512 << 10;
 
 // Rows of one group, no more than a product takes at once.
 struct Slice {
@@ -38,10 +34,6 @@ void ForEachSlice(const Plan& plan, const Body& body) {
     ForEachSlice(group, plan.offsets[group],
                  plan.offsets[group + 1] - plan.offsets[group], body);
   }
-}
-
-int64_t PanelCost(int64_t panel_bytes, const Slice& slice) {
-  return panel_bytes * std::max(slice.count, kFetchCostInRows);
 }
 
 class BiasAdder final : public TileSink {
@@ -90,31 +82,26 @@ class TokenAdder final : public TileSink {
   Tensor y_;
 };
 
-// Keeps the sums as [panels, rows, 64].
+// Keeps each row's sums, with the panels side by side or one after another.
 class SumKeeper final : public TileSink {
  public:
-  SumKeeper(float* kept, int64_t first_row, int64_t rows)
-      : kept_(kept), first_row_(first_row), rows_(rows) {}
-
-  float* At(int64_t panel, int64_t row) const {
-    return kept_ + (panel * rows_ + row - first_row_) * kPanel;
-  }
+  SumKeeper(float* kept, int64_t row_stride, int64_t panel_stride)
+      : kept_(kept), row_stride_(row_stride), panel_stride_(panel_stride) {}
 
   void Expect(const TileSums& /*sums*/) const override {}
 
   void Take(const TileSums& sums) const override {
-    std::copy_n(sums.values, sums.count * kPanel, At(sums.panel, sums.first));
+    float* panel = kept_ + sums.panel * panel_stride_;
+    for (int64_t r = 0; r < sums.count; ++r) {
+      std::copy_n(sums.values + r * kPanel, kPanel,
+                  panel + (sums.first + r) * row_stride_);
+    }
   }
 
  private:
   float* kept_;
-  int64_t first_row_;
-  int64_t rows_;
-};
-
-struct PanelRange {
-  int64_t first;
-  int64_t end;
+  int64_t row_stride_;
+  int64_t panel_stride_;
 };
 
 // Runs one thread's jobs, each a step late, so that it knows what to prefetch.
@@ -159,24 +146,37 @@ class JobQueue {
   int64_t group_ = 0;
 };
 
-// Calls body(outer, panels) for the pieces [begin, end) of a grid of `panels`
-// columns.
-template <typename Body>
-void ForEachPanelRange(int64_t begin, int64_t end, int64_t panels,
-                       const Body& body) {
-  for (int64_t outer = begin / panels; outer * panels < end; ++outer) {
-    body(outer, PanelRange{std::max<int64_t>(begin - outer * panels, 0),
-                           std::min(end - outer * panels, panels)});
-  }
-}
-
 int64_t TotalCost(const GroupedProduct& all) {
   const int64_t panel_bytes = all.product.panel_bytes();
   int64_t cost = 0;
   ForEachSlice(all.plan, [&](const Slice& slice) {
-    cost += PanelCost(panel_bytes, slice);
+    cost += PanelCost(panel_bytes, slice.count);
   });
   return cost * all.panels;
+}
+
+void RunTiles(const GroupedProduct& all, Context& context,
+              const TileSink& sink) {
+  const Plan& plan = all.plan;
+  Arena& scratch = context.scratch();
+  const Arena::Scope scope(scratch);
+  const std::span<Slice> slices = scratch.Allocate<Slice>(
+      std::min(plan.groups(), plan.rows()) + plan.rows() / kMostRows);
+  const std::span<Workspace> workspaces =
+      scratch.Allocate<Workspace>(context.workers());
+  int64_t count = 0;
+  ForEachSlice(plan, [&](const Slice& slice) { slices[count++] = slice; });
+  const std::span<const int64_t> starts = SplitIntoShrinkingTasks(
+      context, count, all.panels, all.product.panel_bytes(),
+      [&](int64_t slice) { return slices[slice].count; });
+  context.executor().Run(std::ssize(starts) - 1, [&](int64_t task, int worker) {
+    JobQueue queue(all, workspaces[worker], sink);
+    ForEachPanelRange(starts[task], starts[task + 1], all.panels,
+                      [&](int64_t slice, PanelRange part) {
+                        queue.Add(slices[slice], part);
+                      });
+    queue.Flush();
+  });
 }
 
 // One thread's part of a sum: some panels of the tokens in [begin, end), for
@@ -196,17 +196,73 @@ void SumColumns(const Plan& plan, PanelRange panels, int64_t begin, int64_t end,
 // For few rows and many threads: keeps every row's sums, then adds them up.
 void KeepThenSum(const GroupedProduct& all, Context& context,
                  const TileSink& adder) {
-  const int64_t first = all.plan.offsets.front();
-  const int64_t rows = all.plan.rows() - first;
-  const SumKeeper keeper(
-      context.scratch().Allocate<float>(all.panels * rows * kPanel).data(),
-      first, rows);
-  all.ForEachTile(context, keeper);
+  const int64_t rows = all.plan.rows();
+  float* const kept =
+      context.scratch().Allocate<float>(all.panels * rows * kPanel).data();
+  RunTiles(all, context, SumKeeper(kept, kPanel, rows * kPanel));
   context.ForRanges(
       all.panels, rows * kPanel,
       [&](int64_t begin, int64_t end, int /*worker*/) {
         for (int64_t panel = begin; panel < end; ++panel)
-          adder.Take({keeper.At(panel, first), first, rows, panel});
+          adder.Take({kept + panel * rows * kPanel, 0, rows, panel});
+      });
+}
+
+// A thread owns some columns of some tokens and adds the experts in order, so
+// the experts' outputs never go to memory and no atomics are needed.
+void RunSum(const GroupedProduct& all, Context& context, const float* weights,
+            Tensor y) {
+  const Plan& plan = all.plan;
+  const int64_t panels = all.panels;
+  const Arena::Scope scope(context.scratch());
+  const TokenAdder adder(plan.tokens.data(), weights, y);
+  const int64_t workers = std::clamp<int64_t>(TotalCost(all) / kLeastTaskCost,
+                                              1, context.workers());
+
+  // Splits the tokens too, until the pieces keep nine tenths of the threads
+  // busy.
+  int64_t token_ranges = 1;
+  while (10 * panels * token_ranges <
+         9 * RoundUp(panels * token_ranges, workers))
+    ++token_ranges;
+  // Each range of tokens reads all the weights, which needs enough rows to pay.
+  if (token_ranges > 1 &&
+      plan.rows() < 2 * kFetchCostInRows * token_ranges * plan.groups()) {
+    return KeepThenSum(all, context, adder);
+  }
+
+  const int64_t pieces = panels * token_ranges;
+  // Spare tasks even out unequal cores, but each reads all the inputs again and
+  // shortens the runs of weights.
+  const int64_t tasks =
+      workers == 1
+          ? 1
+          : workers * std::clamp<int64_t>(pieces / (4 * workers), 1, 4);
+  const std::span<Workspace> workspaces =
+      context.scratch().Allocate<Workspace>(context.workers());
+  context.executor().Run(tasks, [&](int64_t task, int worker) {
+    JobQueue queue(all, workspaces[worker], adder);
+    ForEachPanelRange(pieces * task / tasks, pieces * (task + 1) / tasks,
+                      panels, [&](int64_t range, PanelRange part) {
+                        SumColumns(plan, part, y.rows * range / token_ranges,
+                                   y.rows * (range + 1) / token_ranges, queue);
+                      });
+    queue.Flush();
+  });
+}
+
+// Undoes the weights' rotation in each row, and then calls body(row).
+template <typename Body>
+void RotateRowsBack(const Context& context, Tensor sums, const Body& body) {
+  context.ForRanges(
+      sums.rows, sums.cols, [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t row = begin; row < end; ++row) {
+          for (int64_t col = 0; col < sums.cols; col += kLongestRotation) {
+            RotateBack(std::span(sums.Row(row) + col,
+                                 std::min(kLongestRotation, sums.cols - col)));
+          }
+          body(row);
+        }
       });
 }
 
@@ -234,88 +290,28 @@ ConstTensor PrepareInput(Context& context, const InputLayout& layout,
   return prepared;
 }
 
-// Each task takes a share of what is left, so the last ones are small and the
-// threads finish together.
 void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
-  Arena& scratch = context.scratch();
-  const Arena::Scope scope(scratch);
-  const std::span<Slice> slices = scratch.Allocate<Slice>(
-      std::min(plan.groups(), plan.rows()) + plan.rows() / kMostRows);
-  // Tasks are runs of pieces, a piece being one panel of one slice.
-  const std::span<int64_t> starts =
-      scratch.Allocate<int64_t>(std::ssize(slices) * panels + 1);
-  const std::span<Workspace> workspaces =
-      scratch.Allocate<Workspace>(context.workers());
-  const int64_t panel_bytes = product.panel_bytes();
-  int64_t left = TotalCost(*this);
-  int64_t wanted = 0;  // What the last task can still take.
-  int64_t tasks = 0;
-  int64_t pieces = 0;
-  ForEachSlice(plan, [&](const Slice& slice) {
-    slices[pieces / panels] = slice;
-    const int64_t cost = PanelCost(panel_bytes, slice);
-    for (const int64_t end = pieces + panels; pieces < end;) {
-      if (wanted < cost) {
-        starts[tasks++] = pieces;
-        wanted = std::max(
-            {left / (int64_t{4} * context.workers()), kLeastTaskCost, cost});
-      }
-      const int64_t taken = std::min(wanted / cost, end - pieces);
-      pieces += taken;
-      wanted -= taken * cost;
-      left -= taken * cost;
-    }
-  });
-  starts[tasks] = pieces;
-  context.executor().Run(tasks, [&](int64_t task, int worker) {
-    JobQueue queue(*this, workspaces[worker], sink);
-    ForEachPanelRange(starts[task], starts[task + 1], panels,
-                      [&](int64_t slice, PanelRange part) {
-                        queue.Add(slices[slice], part);
-                      });
-    queue.Flush();
+  if (!product.rotates_outputs()) return RunTiles(*this, context, sink);
+  const Arena::Scope scope(context.scratch());
+  const Tensor sums = context.scratch().AllocateTensor(DType::kF32, plan.rows(),
+                                                       panels * kPanel);
+  RunTiles(*this, context, SumKeeper(sums.Row(0), sums.stride, kPanel));
+  RotateRowsBack(context, sums, [&](int64_t row) {
+    for (int64_t panel = 0; panel < panels; ++panel)
+      sink.Take({sums.Row(row) + panel * kPanel, row, 1, panel});
   });
 }
 
-// A thread owns some columns of some tokens and adds the experts in order, so
-// the experts' outputs never go to memory and no atomics are needed.
 void GroupedProduct::SumInto(Context& context, const float* weights,
                              Tensor y) const {
+  if (!product.rotates_outputs()) return RunSum(*this, context, weights, y);
   const Arena::Scope scope(context.scratch());
-  const TokenAdder adder(plan.tokens.data(), weights, y);
-  const int64_t workers = std::clamp<int64_t>(TotalCost(*this) / kLeastTaskCost,
-                                              1, context.workers());
-
-  // Splits the tokens too, until the pieces keep nine tenths of the threads
-  // busy.
-  int64_t token_ranges = 1;
-  while (10 * panels * token_ranges <
-         9 * RoundUp(panels * token_ranges, workers))
-    ++token_ranges;
-  // Each range of tokens reads all the weights, which needs enough rows to pay.
-  const int64_t rows = plan.rows() - plan.offsets.front();
-  if (token_ranges > 1 &&
-      rows < 2 * kFetchCostInRows * token_ranges * plan.groups()) {
-    return KeepThenSum(*this, context, adder);
-  }
-
-  const int64_t pieces = panels * token_ranges;
-  // Spare tasks even out unequal cores, but each reads all the inputs again and
-  // shortens the runs of weights.
-  const int64_t tasks =
-      workers == 1
-          ? 1
-          : workers * std::clamp<int64_t>(pieces / (4 * workers), 1, 4);
-  const std::span<Workspace> workspaces =
-      context.scratch().Allocate<Workspace>(context.workers());
-  context.executor().Run(tasks, [&](int64_t task, int worker) {
-    JobQueue queue(*this, workspaces[worker], adder);
-    ForEachPanelRange(pieces * task / tasks, pieces * (task + 1) / tasks,
-                      panels, [&](int64_t range, PanelRange part) {
-                        SumColumns(plan, part, y.rows * range / token_ranges,
-                                   y.rows * (range + 1) / token_ranges, queue);
-                      });
-    queue.Flush();
+  const Tensor sums =
+      context.scratch().AllocateTensor(DType::kF32, y.rows, panels * kPanel);
+  std::fill_n(sums.Row(0), sums.rows * sums.stride, 0.0F);
+  RunSum(*this, context, weights, sums);
+  RotateRowsBack(context, sums, [&](int64_t row) {
+    AddScaled(1, DType::kF32, sums.Row(row), std::span(y.Row(row), y.cols));
   });
 }
 

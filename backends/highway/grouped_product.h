@@ -1,6 +1,6 @@
 // A product over all the groups of a plan, spread over the threads. Each way of
 // running it is a fixed number of parallel loops, whatever the number of
-// groups.
+// groups. Where the product rotates its outputs, they are rotated back.
 
 #ifndef BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
 #define BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
@@ -34,7 +34,7 @@ struct GroupedProduct {
   const PackedMatrix& matrix;
   const float* bias;  // [groups, matrix rows], added to the sums; or null.
   int64_t panels;     // Of outputs.
-  const Plan& plan;   // Its first offset need not be 0.
+  const Plan& plan;
   ConstTensor input;  // From PrepareInput.
   Rows rows;
 };

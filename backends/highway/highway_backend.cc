@@ -11,7 +11,6 @@
 #include "backends/highway/kernels/epilogues.h"
 #include "backends/highway/packed_matrix.h"
 #include "backends/highway/weight_gradient.h"
-#include "moe/base/status.h"
 #include "moe/plugin/backend.h"
 #include "moe/simd/rows.h"
 
@@ -83,39 +82,6 @@ GroupedProduct OverGroups(Context& context, const Product& product,
       PrepareInput(context, product.input(), input, plan.rows() * panels);
   return {product, Packed(linear), BiasOf(linear), panels, plan, prepared,
           rows};
-}
-
-// The format that a matrix's backward products work in.
-Format BackwardFormat(const Format& stored) {
-  return {stored.type == Format::Type::kF32 || stored.type == Format::Type::kF16
-              ? Format::Type::kF32
-              : Format::Type::kBF16};
-}
-
-// Calls body(plan, matrix) with weights in BackwardFormat. Other formats cannot
-// be transposed as they are, so they are expanded, one expert at a time.
-template <typename Body>
-absl::Status WithBackwardWeights(Context& context, const Plan& plan,
-                                 const PackedMatrix& stored, const Body& body) {
-  const Format format = BackwardFormat(stored.spec().format);
-  if (format.type == stored.spec().format.type) {
-    body(plan, stored);
-    return absl::OkStatus();
-  }
-  PackedMatrix expanded({.shape = {stored.spec().rows(), stored.spec().cols()},
-                         .format = format,
-                         .gated = stored.spec().gated});
-  for (int64_t group = 0; group < plan.groups(); ++group) {
-    if (plan.offsets[group] == plan.offsets[group + 1]) continue;
-    MOE_RETURN_IF_ERROR(expanded.WriteFloats(
-        context, [&](RowRange range, float* values, int /*worker*/) {
-          stored.ReadFloats({group, range.first, range.count}, values);
-          return absl::OkStatus();
-        }));
-    body(Plan{plan.offsets.subspan(group, 2), plan.tokens, plan.weights},
-         expanded);
-  }
-  return absl::OkStatus();
 }
 
 // Adds weights[r] * grad_out[r] to the gradient of each row's bias.
@@ -235,13 +201,9 @@ class HighwayBackend final : public Backend {
             tracked ? scratch.AllocateTensor(grad_out.type, plan.rows(), width)
                     : Tensor(),
         .dots = scratch.AllocateTensor(DType::kF32, panels, plan.rows())};
-    MOE_RETURN_IF_ERROR(WithBackwardWeights(
-        context, plan, matrix,
-        [&](const Plan& part, const PackedMatrix& weights) {
-          GroupedProduct{product, weights,  nullptr,       panels,
-                         part,    grad_out, Rows::kByToken}
-              .ForEachTile(context, BackwardActivator(stage));
-        }));
+    GroupedProduct{product, matrix,   nullptr,       panels,
+                   plan,    grad_out, Rows::kByToken}
+        .ForEachTile(context, BackwardActivator(stage));
     SumWeightGradients(context, plan, stage.dots, linear, grad_y, grad_weights);
     if (tracked) {
       AddWeightGradient(
@@ -265,17 +227,13 @@ class HighwayBackend final : public Backend {
     const ConstTensor grad_out =
         PrepareInput(context, product.input(), grad_pre, plan.rows() * panels);
     if (grad_x.present()) {
-      MOE_RETURN_IF_ERROR(WithBackwardWeights(
-          context, plan, matrix,
-          [&](const Plan& part, const PackedMatrix& weights) {
-            GroupedProduct{product, weights,  nullptr,     panels,
-                           part,    grad_out, Rows::kByRow}
-                .SumInto(context, nullptr, grad_x);
-          }));
+      GroupedProduct{product, matrix,   nullptr,     panels,
+                     plan,    grad_out, Rows::kByRow}
+          .SumInto(context, nullptr, grad_x);
     }
     if (gradients.Tracks(&matrix)) {
       const TileKernels kernels = TileKernels::ForThisCpu();
-      const InputLayout layout(kernels, BackwardFormat(matrix.spec().format),
+      const InputLayout layout(kernels, TransposedFormat(matrix.spec().format),
                                x.cols);
       AddWeightGradient(
           context, kernels, layout.arithmetic(), plan, matrix,
@@ -295,8 +253,7 @@ class HighwayBackend final : public Backend {
   }
 
   static Product TransposedProduct(const PackedMatrix& matrix) {
-    return Product::Transposed(TileKernels::ForThisCpu(),
-                               BackwardFormat(matrix.spec().format),
+    return Product::Transposed(TileKernels::ForThisCpu(), matrix.spec().format,
                                matrix.order().width(), matrix.spec().cols());
   }
 };

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "backends/highway/kernels/panel.h"
-#include "backends/highway/kernels/rearrange.h"
+#include "moe/simd/transpose.h"
 
 namespace moe {
 

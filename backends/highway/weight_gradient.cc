@@ -6,7 +6,9 @@
 
 #include "backends/highway/kernels/product.h"
 #include "backends/highway/kernels/rearrange.h"
+#include "backends/highway/tasks.h"
 #include "moe/simd/rows.h"
+#include "moe/simd/transpose.h"
 
 namespace moe {
 namespace {
@@ -14,7 +16,7 @@ namespace {
 // A little over a block, since splitting a group costs a second pass over its
 // gradient, and groups of about a block are common.
 constexpr int64_t kMostSteps = kBlockSteps + 32;
-// A task's inputs, as this many panels, stay in L2.
+// A part's inputs, as this many panels, stay in L2.
 constexpr int64_t kInputPanels = 8;
 constexpr int64_t kInputCols = kInputPanels * kPanel;
 // An odd number of cache lines each, so that neighbours use other cache sets.
@@ -28,11 +30,11 @@ struct alignas(64) GradientWorkspace {
   float edge[kPanel * kPanel];  // Sums of a panel that the matrix cuts short.
 };
 
-struct Task {
+// Some rows and columns of one group's gradient.
+struct Part {
   int64_t group;
   int64_t first_col;
-  int64_t first_panel;
-  int64_t end_panel;
+  PanelRange panels;
 };
 
 // The gradient is not in cache, and a tile lasts about as long as a miss.
@@ -51,28 +53,29 @@ class GradientPrefetcher final : public TileObserver {
 };
 
 struct WeightGradient {
-  void Run(const Task& task, GradientWorkspace& workspace) const {
-    const int64_t first = plan.offsets[task.group];
-    const int64_t rows = plan.offsets[task.group + 1] - first;
-    if (rows == 0 && sink.overwrite) WriteZeros(task);
+  void Run(const Part& part, GradientWorkspace& workspace) const {
+    const int64_t first = plan.offsets[part.group];
+    const int64_t rows = plan.offsets[part.group + 1] - first;
+    if (rows == 0 && sink.overwrite) WriteZeros(part);
     const int64_t chunks =
         CeilDiv(rows, kMostSteps * (arithmetic == Arithmetic::kBF16 ? 2 : 1));
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t begin = first + rows * chunk / chunks;
       const int64_t count = first + rows * (chunk + 1) / chunks - begin;
       const int64_t steps =
-          RowsToPanels({in.tensor, in.index, begin, count}, task.first_col,
-                       CeilDiv(Cols(task), kPanel), arithmetic,
+          RowsToPanels({in.tensor, in.index, begin, count}, part.first_col,
+                       CeilDiv(Cols(part), kPanel), arithmetic,
                        workspace.inputs, kPanelStride);
-      for (int64_t panel = task.first_panel; panel < task.end_panel; ++panel) {
-        AddPanel(task, panel, {grad_out.tensor, grad_out.index, begin, count},
+      for (int64_t panel = part.panels.first; panel < part.panels.end;
+           ++panel) {
+        AddPanel(part, panel, {grad_out.tensor, grad_out.index, begin, count},
                  steps,
                  /*accumulate=*/chunk > 0 || !sink.overwrite, workspace);
       }
     }
   }
 
-  void AddPanel(const Task& task, int64_t panel, const RowList& grads,
+  void AddPanel(const Part& part, int64_t panel, const RowList& grads,
                 int64_t steps, bool accumulate,
                 GradientWorkspace& workspace) const {
     RowsToPanels(grads, panel * kPanel, 1, arithmetic, workspace.grad_panel, 0);
@@ -87,7 +90,7 @@ struct WeightGradient {
         panel, [&](int64_t column, int64_t first_row, int64_t count) {
           for (int64_t i = 0; i < count; ++i, ++outputs) {
             inputs[outputs] = workspace.turned + (column + i) * kTurnedStride;
-            targets[outputs] = Row(task, first_row + i);
+            targets[outputs] = Row(part, first_row + i);
             edges[outputs] = workspace.edge + outputs * kPanel;
           }
         });
@@ -100,7 +103,7 @@ struct WeightGradient {
                        .steps = steps,
                        .prefetcher = &next_inputs};
     GradientPrefetcher observer(block);
-    const int64_t cols = Cols(task);
+    const int64_t cols = Cols(part);
     for (int64_t col = 0; col < cols; col += kPanel) {
       for (int64_t r = grads.count * col / cols;
            r < grads.count * std::min(col + kPanel, cols) / cols; ++r) {
@@ -122,24 +125,24 @@ struct WeightGradient {
     }
   }
 
-  void WriteZeros(const Task& task) const {
-    for (int64_t panel = task.first_panel; panel < task.end_panel; ++panel) {
+  void WriteZeros(const Part& part) const {
+    for (int64_t panel = part.panels.first; panel < part.panels.end; ++panel) {
       matrix.order().ForEachRun(
           panel, [&](int64_t /*column*/, int64_t first_row, int64_t count) {
             for (int64_t i = 0; i < count; ++i)
-              std::fill_n(Row(task, first_row + i), Cols(task), 0.0F);
+              std::fill_n(Row(part, first_row + i), Cols(part), 0.0F);
           });
     }
   }
 
-  int64_t Cols(const Task& task) const {
-    return std::min(kInputCols, matrix.spec().cols() - task.first_col);
+  int64_t Cols(const Part& part) const {
+    return std::min(kInputCols, matrix.spec().cols() - part.first_col);
   }
 
-  float* Row(const Task& task, int64_t row) const {
+  float* Row(const Part& part, int64_t row) const {
     const ParameterSpec& spec = matrix.spec();
-    return sink.values + (task.group * spec.rows() + row) * spec.cols() +
-           task.first_col;
+    return sink.values + (part.group * spec.rows() + row) * spec.cols() +
+           part.first_col;
   }
 
   const TileKernels& kernels;
@@ -160,30 +163,25 @@ void AddWeightGradient(Context& context, const TileKernels& kernels,
   const Arena::Scope scope(context.scratch());
   const int64_t panels = matrix.order().panels();
   const int64_t col_ranges = CeilDiv(matrix.spec().cols(), kInputCols);
-  const std::span<Task> tasks =
-      context.scratch().Allocate<Task>(plan.groups() * col_ranges * panels);
-  // Each task takes a share of what is left, counted in rows times panels.
-  int64_t left = plan.rows() * col_ranges * panels;
-  int64_t count = 0;
-  for (int64_t group = 0; group < plan.groups(); ++group) {
-    const int64_t rows = plan.offsets[group + 1] - plan.offsets[group];
-    for (int64_t range = 0; range < col_ranges; ++range) {
-      for (int64_t first = 0; first < panels;
-           first = tasks[count++].end_panel) {
-        const int64_t share =
-            rows == 0 ? panels : left / (int64_t{2} * context.workers()) / rows;
-        const int64_t taken = std::clamp<int64_t>(share, 1, panels - first);
-        tasks[count] = {group, range * kInputCols, first, first + taken};
-        left -= taken * rows;
-      }
-    }
-  }
+  // A job is one range of columns of one group's gradient.
+  const std::span<const int64_t> starts = SplitIntoShrinkingTasks(
+      context, plan.groups() * col_ranges, panels,
+      kPanel * std::min(kInputCols, matrix.spec().cols()) * SizeOf(DType::kF32),
+      [&](int64_t job) {
+        const int64_t group = job / col_ranges;
+        return plan.offsets[group + 1] - plan.offsets[group];
+      });
   const std::span<GradientWorkspace> workspaces =
       context.scratch().Allocate<GradientWorkspace>(context.workers());
   const WeightGradient gradient{kernels,  arithmetic, plan, matrix,
                                 grad_out, in,         sink};
-  context.executor().Run(count, [&](int64_t task, int worker) {
-    gradient.Run(tasks[task], workspaces[worker]);
+  context.executor().Run(std::ssize(starts) - 1, [&](int64_t task, int worker) {
+    ForEachPanelRange(
+        starts[task], starts[task + 1], panels,
+        [&](int64_t job, PanelRange range) {
+          gradient.Run({job / col_ranges, job % col_ranges * kInputCols, range},
+                       workspaces[worker]);
+        });
   });
 }
 

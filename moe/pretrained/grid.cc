@@ -12,7 +12,7 @@
 #include "moe/base/status.h"
 #include "moe/base/tensor.h"
 #include "moe/io/plain_rows.h"
-#include "moe/pretrained/transpose.h"
+#include "moe/simd/transpose.h"
 
 namespace moe::pretrained {
 

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backends/highway/kernels/product.h"
@@ -17,8 +18,10 @@
 #include "moe/base/random.h"
 #include "moe/formats/format.h"
 #include "moe/formats/minifloat.h"
+#include "moe/simd/quantize.h"
 #include "moe/simd/scores.h"
 #include "moe/simd/top_k.h"
+#include "moe/simd/transpose.h"
 
 namespace moe {
 namespace {
@@ -124,7 +127,7 @@ Matrix Multiply(const Product& product, const std::vector<Line>& packed,
     product.input().PrepareRow(DType::kF32, x.Row(r).data(),
                                &prepared[r * words]);
   const ConstTensor inputs(prepared.data(), DType::kF32, x.rows, words, words);
-  Matrix y(x.rows, outputs);
+  Matrix y(x.rows, RoundUp(outputs, kPanel));
   const auto workspace = std::make_unique<Workspace>();
   for (int64_t first = 0; first < x.rows; first += rows_at_once) {
     const RowList rows{inputs, nullptr, first,
@@ -132,7 +135,14 @@ Matrix Multiply(const Product& product, const std::vector<Line>& packed,
     product.Run({packed[0].words, rows, 0, CeilDiv(outputs, kPanel)},
                 *workspace, Collector(y));
   }
-  return y;
+  Matrix result(x.rows, outputs);
+  for (int64_t r = 0; r < y.rows; ++r) {
+    for (int64_t c = 0; product.rotates_outputs() && c < y.cols;
+         c += kLongestRotation)
+      RotateBack(y.Row(r).subspan(c, std::min(kLongestRotation, y.cols - c)));
+    std::ranges::copy(y.Row(r).first(outputs), result.Row(r).begin());
+  }
+  return result;
 }
 
 double ToleranceOf(const Product& product) {
@@ -178,11 +188,9 @@ void CheckFormat(const Format& format, int64_t rows, int64_t cols,
   for (int64_t c = 7; c < cols; c += 150) x(3, c) *= 50;
   CheckProduct(Product::Forward(kernels, format, cols), packed, x,
                Exact(x, w, false), what);
-  if (format.type == Type::kF32 || format.type == Type::kBF16) {
-    Matrix grad = Matrix::Normal(11, rows, 3);
-    CheckProduct(Product::Transposed(kernels, format, rows, cols), packed, grad,
-                 Exact(grad, w, true), what + ", transposed");
-  }
+  Matrix grad = Matrix::Normal(11, rows, 3);
+  CheckProduct(Product::Transposed(kernels, format, rows, cols), packed, grad,
+               Exact(grad, w, true), what + ", transposed");
 }
 
 // With one weight in each row, a product returns the stored values.
@@ -263,6 +271,21 @@ void CheckRowFunctions(const std::string& target) {
   }
 }
 
+template <typename T>
+void CheckTransposition(const std::string& target) {
+  for (const auto& [rows, cols] : {std::pair(1, 5), {64, 128}, {131, 67}}) {
+    std::vector<T> from(size_t{1} * rows * cols);
+    for (size_t i = 0; i < from.size(); ++i)
+      from[i] = static_cast<T>(RandomKey(7).Bits(i));
+    std::vector<T> to(from.size());
+    Transpose(from.data(), rows, cols, sizeof(T), to.data());
+    int wrong = 0;
+    for (int i = 0; i < rows * cols; ++i)
+      wrong += to[i % cols * rows + i / cols] != from[i];
+    ExpectAtMost(wrong, 0, target + " transposition");
+  }
+}
+
 void CheckTarget(const std::string& target) {
   std::printf("%s, %d columns a tile\n", target.c_str(),
               static_cast<int>(TileKernels::ForThisCpu().strip_width));
@@ -280,6 +303,10 @@ void CheckTarget(const std::string& target) {
   CheckWeightsAreExact({Type::kFp8}, target + " fp8");
   CheckRounding(target);
   CheckRowFunctions(target);
+  CheckTransposition<uint8_t>(target);
+  CheckTransposition<uint16_t>(target);
+  CheckTransposition<uint32_t>(target);
+  CheckTransposition<uint64_t>(target);
 }
 
 }  // namespace

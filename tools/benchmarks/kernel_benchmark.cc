@@ -13,6 +13,7 @@
 #include "moe/simd/rows.h"
 #include "moe/simd/scores.h"
 #include "moe/simd/top_k.h"
+#include "moe/simd/transpose.h"
 
 namespace moe {
 namespace {

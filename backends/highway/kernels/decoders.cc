@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/highway/kernels/decoders.cc"
@@ -13,20 +14,21 @@ HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
 namespace {
 
-// Calls emit(step, vector, words) for all of a job, with `vector` a constant.
+// Calls emit(step, vector, words) for code words `first` to `end`, with
+// `vector` a constant.
 template <typename Codec, typename Emit>
-HWY_INLINE void DecodeAll(const Codec& codec, const DecodeJob& job,
-                          Prefetcher& shared_prefetcher, const Emit& emit) {
+HWY_INLINE void DecodeWords(const Codec& codec, int64_t first, int64_t end,
+                            Prefetcher& shared_prefetcher, const Emit& emit) {
   Prefetcher prefetcher = shared_prefetcher;
-  for (int64_t run = 0, runs = job.code_words / Codec::kRunWords; run < runs;
-       ++run) {
+  for (int64_t run = first / Codec::kRunWords, runs = end / Codec::kRunWords;
+       run < runs; ++run) {
     const auto tables_of = [&](int vector) MOE_VECTOR_LAMBDA {
       return codec.TablesOf(run, vector % kTileVectors * LaneCount());
     };
     const Bytes t0 = tables_of(0), t1 = tables_of(1), t2 = tables_of(2),
                 t3 = tables_of(3);
-    const int64_t end = (run + 1) * Codec::kRunWords;
-    for (int64_t word = run * Codec::kRunWords; word < end; ++word) {
+    const int64_t run_end = (run + 1) * Codec::kRunWords;
+    for (int64_t word = run * Codec::kRunWords; word < run_end; ++word) {
       prefetcher.Tick();
       const auto decode = [&](int vector, Bytes tables) MOE_VECTOR_LAMBDA {
         if (vector >= kTileVectors) return;
@@ -47,11 +49,11 @@ HWY_INLINE void DecodeAll(const Codec& codec, const DecodeJob& job,
 template <typename Codec>
 bool Store(const DecodeJob& job, Prefetcher& prefetcher, uint32_t* out) {
   const Codec codec(job);
-  DecodeAll(codec, job, prefetcher,
-            [&](int64_t step, int vector, Words words) MOE_VECTOR_LAMBDA {
-              hn::Store(words, WordTag(),
-                        out + step * StripWidth() + vector * LaneCount());
-            });
+  DecodeWords(codec, 0, job.code_words, prefetcher,
+              [&](int64_t step, int vector, Words words) MOE_VECTOR_LAMBDA {
+                hn::Store(words, WordTag(),
+                          out + step * StripWidth() + vector * LaneCount());
+              });
   return codec.NeedsAnotherPass();
 }
 
@@ -69,8 +71,8 @@ void MultiplyTile(const Codec& codec, const DecodeJob& job,
   RunTile<Codec::kArithmetic, kRows, Codec::kMayHaveHighDigits>(
       product, first, weights_at,
       [&](const auto& for_each_sum) MOE_VECTOR_LAMBDA {
-        DecodeAll(
-            codec, job, *product.prefetcher,
+        DecodeWords(
+            codec, 0, job.code_words, *product.prefetcher,
             [&](int64_t step, int decoded, Words words) MOE_VECTOR_LAMBDA {
               for_each_sum([&](int row, int vector, auto& sum)
                                MOE_VECTOR_LAMBDA {
@@ -96,14 +98,86 @@ bool Multiply(const DecodeJob& job, const BlockProduct& product) {
   return codec.NeedsAnotherPass();
 }
 
-template <typename Codec, bool kNeeded = true>
+// Calls emit(index of the weight, values) for each weight of a step.
+template <Arithmetic kArithmetic, typename Emit>
+HWY_INLINE void ForEachWeight(int64_t step, Words words, const Emit& emit) {
+  const FloatTag d;
+  const IntTag di;
+  if constexpr (kArithmetic == Arithmetic::kF32) {
+    emit(step, hn::BitCast(d, words));
+  } else if constexpr (kArithmetic == Arithmetic::kBF16) {
+    emit(2 * step, hn::BitCast(d, hn::ShiftLeft<16>(words)));
+    emit(2 * step + 1,
+         hn::BitCast(d, hn::ShiftLeft<16>(hn::ShiftRight<16>(words))));
+  } else if constexpr (kArithmetic == Arithmetic::kInt8) {
+    const Ints bytes =
+        hn::BitCast(di, hn::Xor(AsBytes(words), Byte(kInt8Offset)));
+    HWY_UNROLL(4)
+    for (int i = 0; i < 4; ++i) {
+      emit(4 * step + i, hn::ConvertTo(d, hn::ShiftRight<24>(hn::ShiftLeftSame(
+                                              bytes, 24 - 8 * i))));
+    }
+  } else {
+    const Ints pairs = hn::BitCast(di, words);
+    const int64_t first = 2 * step - (step & 1);
+    emit(first, hn::ConvertTo(d, hn::ShiftRight<16>(hn::ShiftLeft<16>(pairs))));
+    emit(first + 2, hn::ConvertTo(d, hn::ShiftRight<16>(pairs)));
+  }
+}
+
+// Each weight is zero in every pass but one, so adding them rounds nothing.
+template <typename Codec, DType kType, bool kAdds>
+bool ExpandPass(const DecodeJob& job, Expansion to) {
+  constexpr int64_t kPerWord =
+      Codec::kStepsPerWord * ValuesPerWord(Codec::kArithmetic);
+  const FloatTag d;
+  const Codec codec(job);
+  Prefetcher idle;
+  DecodeWords(
+      codec, to.first / kPerWord, to.end / kPerWord, idle,
+      [&](int64_t step, int vector, Words words) MOE_VECTOR_LAMBDA {
+        const int64_t row = vector * LaneCount();
+        const Floats scale =
+            to.scales == nullptr ? hn::Set(d, 1) : hn::Load(d, to.scales + row);
+        ForEachWeight<Codec::kArithmetic>(
+            step, words, [&](int64_t weight, Floats values) MOE_VECTOR_LAMBDA {
+              const int64_t at = (weight - to.first) * kPanel + row;
+              values = hn::Mul(values, scale);
+              if (kAdds) {
+                values = hn::Add(values,
+                                 LoadFloats(kType, to.lines, at, LaneCount()));
+              }
+              StoreFloats(values, kType, to.lines, at, LaneCount());
+            });
+      });
+  return codec.NeedsAnotherPass();
+}
+
+template <typename Codec>
+void Expand(DecodeJob job, const Expansion& to) {
+  constexpr DType kType = kHasBf16Dot && Codec::kArithmetic != Arithmetic::kF32
+                              ? DType::kBF16
+                              : DType::kF32;
+  [[maybe_unused]] bool more = ExpandPass<Codec, kType, false>(job, to);
+  if constexpr (std::is_same_v<Codec, Mxfp4Codec>) {
+    while (more) {
+      ++job.pass;
+      more = ExpandPass<Codec, kType, true>(job, to);
+    }
+  }
+}
+
+template <typename Codec, bool kNeededToMultiply = true>
 Decoder DecoderOf() {
-  if constexpr (kNeeded) {
+  Decoder decoder = {};
+  if constexpr (kNeededToMultiply) {
     // A byte lookup runs on vector units that the multiplies leave idle.
     const bool cheap = kHasVnni && Codec::kArithmetic == Arithmetic::kInt8;
-    return {Store<Codec>, Multiply<Codec>, (cheap ? 3 : 1) * kFusedTileRows};
+    decoder = {Store<Codec>, Multiply<Codec>, (cheap ? 3 : 1) * kFusedTileRows};
   }
-  return {};
+  if constexpr (!std::is_same_v<Codec, Bf16Codec>)
+    decoder.expand = Expand<Codec>;
+  return decoder;
 }
 
 Decoder GetDecoder(Format::Type type) {

@@ -24,13 +24,24 @@ struct DecodeJob {
   float* scales;  // Written for mxfp4.
 };
 
+// Weights `first` to `end` of each row in a strip, as floats times their
+// scales. Both bounds are multiples of the format's granule.
+struct Expansion {
+  const float* scales;  // One for each row of the strip; null for none.
+  int64_t first;
+  int64_t end;
+  // For each weight, kPanel elements apart: a value for each row. They are bf16
+  // if the target multiplies the format in anything but f32, and has bf16.
+  void* lines;
+};
+
 inline constexpr int64_t kFusedTileRows = 4;
 
-// Both return whether another pass is needed, and tick the product's prefetcher
-// each time that they decode a code word.
+// `store` and `multiply` return whether another pass is needed, and tick the
+// product's prefetcher each time that they decode a code word. They are null if
+// the stored codes already are what the kernels take.
 struct Decoder {
-  // For the best SIMD target that is enabled. The functions are null if the
-  // stored codes already are what the kernels take.
+  // For the best SIMD target that is enabled.
   static Decoder ForThisCpu(Format::Type type);
 
   // Stores [steps, strip width] words at `out`.
@@ -40,6 +51,8 @@ struct Decoder {
   bool (*multiply)(const DecodeJob& job, const BlockProduct& product);
   // More rows than this do better to share one decoding, through memory.
   int64_t most_fused_rows;
+  // Runs every pass. For formats other than f32 and bf16.
+  void (*expand)(DecodeJob job, const Expansion& expansion);
 };
 
 }  // namespace moe

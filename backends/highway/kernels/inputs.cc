@@ -125,8 +125,7 @@ InputLayout::InputLayout(const TileKernels& kernels, const Format& weights,
                 ? DType::kBF16
                 : DType::kF32),
       values_per_word_(ValuesPerWord(arithmetic_)),
-      rotated_(weights.type == Format::Type::kInt8 ||
-               weights.type == Format::Type::kInt4),
+      rotated_(IsRotated(weights)),
       cols_(cols),
       padded_(RoundUp(cols, weights.geometry().granule)),
       value_words_(padded_ / values_per_word_),

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "moe/simd/transpose.h"
+
 namespace moe {
 
 namespace {
@@ -59,17 +61,24 @@ void MultiplyStrips(const TileKernels& kernels, Arithmetic arithmetic,
   }
 }
 
-Product::Product(const TileKernels& kernels, const Format& format,
+Format TransposedFormat(const Format& stored) {
+  return {stored.type == Format::Type::kF32 || stored.type == Format::Type::kF16
+              ? Format::Type::kF32
+              : Format::Type::kBF16};
+}
+
+Product::Product(const TileKernels& kernels, const Format& stored,
                  int64_t depth, int64_t cols, bool transposed)
     : kernels_(kernels),
-      format_(format),
-      geometry_(format.geometry()),
-      decoder_(Decoder::ForThisCpu(format.type)),
-      input_(kernels, format, depth),
+      stored_(stored),
+      format_(transposed ? TransposedFormat(stored) : stored),
+      geometry_(stored.geometry()),
+      decoder_(Decoder::ForThisCpu(stored.type)),
+      input_(kernels, format_, depth),
       transposed_(transposed),
-      depth_(RoundUp(depth, geometry_.granule)),
-
-      row_words_(format.RowWords(cols)) {}
+      depth_(RoundUp(depth, format_.geometry().granule)),
+      cols_(RoundUp(cols, geometry_.granule)),
+      row_words_(stored.RowWords(cols)) {}
 
 Product Product::Forward(const TileKernels& kernels, const Format& format,
                          int64_t cols) {
@@ -142,31 +151,36 @@ Product::BlockShape Product::ShapeOf(int64_t weights) const {
           weights / geometry_.weights_per_word};
 }
 
+DecodeJob Product::DecodeJobAt(const uint32_t* strip, const BlockShape& shape,
+                               Workspace& workspace) const {
+  return {.side = strip + (geometry_.has_scale ? kPanel : 0),
+          .codes = strip + (shape.words - shape.code_words) * kPanel,
+          .code_words = shape.code_words,
+          .scales = workspace.scales};
+}
+
+const float* Product::ScalesAt(const uint32_t* strip,
+                               const Workspace& workspace) const {
+  if (stored_.type == Format::Type::kMxfp4) return workspace.scales;
+  return geometry_.has_scale ? reinterpret_cast<const float*>(strip) : nullptr;
+}
+
 void Product::RunStoredBlock(const uint32_t* start, const BlockShape& shape,
                              Prefetcher prefetcher, BlockProduct block,
                              Workspace& workspace) const {
   TileObserver* const observer = block.observer;
-  const uint32_t* codes = start + (shape.words - shape.code_words) * kPanel;
   const int64_t strip_bytes = shape.words * kernels_.strip_width * 4;
   block.prefetcher = &prefetcher;
   for (; block.column < kPanel; block.column += kernels_.strip_width) {
-    const float* stored_scales =
-        geometry_.has_scale
-            ? reinterpret_cast<const float*>(start) + block.column
-            : nullptr;
-    block.column_scales =
-        format_.type == Format::Type::kMxfp4 ? workspace.scales : stored_scales;
+    const DecodeJob decode =
+        DecodeJobAt(start + block.column, shape, workspace);
+    block.column_scales = ScalesAt(start + block.column, workspace);
     block.observer =
         block.column + kernels_.strip_width == kPanel ? observer : nullptr;
     if (decoder_.store != nullptr) {
-      DecodeAndMultiply(
-          {.side = start + (geometry_.has_scale ? kPanel : 0) + block.column,
-           .codes = codes + block.column,
-           .code_words = shape.code_words,
-           .scales = workspace.scales},
-          block, strip_bytes, workspace);
+      DecodeAndMultiply(decode, block, strip_bytes, workspace);
     } else {
-      block.weights = codes + block.column;
+      block.weights = decode.codes;
       block.weight_stride = kPanel;
       prefetcher.Pace(strip_bytes, Ticks(block));
       kernels_.Multiply(input_.arithmetic(), block);
@@ -212,52 +226,92 @@ void Product::DecodeAndMultiply(DecodeJob decode, BlockProduct block,
   if (fused && observer != nullptr) observer->Finish(0, block.rows);
 }
 
+int64_t Product::FirstWordFor(int64_t col) const {
+  if (col >= cols_) return row_words_;
+  const int64_t longest = geometry_.block_weights;
+  const int64_t within = col % longest;
+  const int64_t header =
+      within == 0
+          ? 0
+          : geometry_.HeaderWords(std::min(longest, cols_ - col + within));
+  return col / longest * geometry_.Words(longest) + header +
+         within / geometry_.weights_per_word;
+}
+
+void Product::Expand(const uint32_t* stored_panel, int64_t first_col,
+                     int64_t end_col, Workspace& workspace) const {
+  const int64_t longest = geometry_.block_weights;
+  const Tensor lines(workspace.turned, input_.type(), kPanel, kPanel, kPanel);
+  for (int64_t col = first_col; col < end_col;) {
+    const int64_t block_col = col / longest * longest;
+    const BlockShape shape = ShapeOf(std::min(longest, cols_ - block_col));
+    const uint32_t* start = stored_panel + FirstWordFor(block_col) * kPanel;
+    const int64_t end = std::min(end_col, block_col + longest);
+    for (int64_t strip = 0; strip < kPanel; strip += kernels_.strip_width) {
+      decoder_.expand(DecodeJobAt(start + strip, shape, workspace),
+                      {.scales = ScalesAt(start + strip, workspace),
+                       .first = col - block_col,
+                       .end = end - block_col,
+                       .lines = lines.At(col - first_col, strip)});
+    }
+    col = end;
+  }
+}
+
+int64_t Product::TurnSquare(const uint32_t* stored_panel, int64_t first_col,
+                            Workspace& workspace, uint32_t* out) const {
+  const int64_t cols = std::min(kPanel, cols_ - first_col);
+  if (stored_.type != format_.type) {
+    const int64_t steps = kPanel / input_.values_per_word();
+    Expand(stored_panel, first_col, first_col + cols, workspace);
+    std::fill_n(workspace.turned + cols * steps, (kPanel - cols) * steps, 0);
+    TransposeWords(workspace.turned, steps, kPanel, steps, out, kPanel);
+    return steps;
+  }
+  const bool f32 = format_.type == Format::Type::kF32;
+  const uint32_t* run =
+      stored_panel + (f32 ? first_col : first_col / 2) * kPanel;
+  if (f32 && cols == kPanel) {
+    TransposeWords(run, kPanel, kPanel, kPanel, out, kPanel);
+    return kPanel;
+  }
+  TransposeWords(run, kPanel, f32 ? cols : cols / 2, kPanel, workspace.turned,
+                 f32 ? kPanel : kPanel / 2);
+  const ConstTensor rows(workspace.turned, f32 ? DType::kF32 : DType::kBF16,
+                         kPanel, cols, kPanel);
+  return RowsToPanels({rows, nullptr, 0, kPanel}, 0, 1, input_.arithmetic(),
+                      out, 0);
+}
+
 // The block's weights lie in a few stored panels, a run of lines in each.
 void Product::RunTransposedBlock(const ProductJob& job, int64_t panel,
                                  int64_t first, BlockProduct block,
                                  Workspace& workspace) const {
   const int64_t block_depth = BlockDepth(block.rows);
-  const int64_t run_words = kPanel / geometry_.weights_per_word;
-  const auto run_at = [&](const uint32_t* matrix, int64_t output_panel,
-                          int64_t row) {
-    return matrix +
-           (row / kPanel * row_words_ + output_panel * run_words) * kPanel;
-  };
-  const int64_t words = std::min(run_words, row_words_ - panel * run_words);
   const int64_t end = std::min(first + block_depth, depth_);
   uint32_t* out = workspace.block;
   for (int64_t row = first; row < end; row += kPanel) {
-    const uint32_t* run = run_at(job.matrix, panel, row);
-    if (format_.type == Format::Type::kF32 && words == kPanel) {
-      TransposeWords(run, kPanel, words, kPanel, out, kPanel);
-      out += kPanel * kPanel;
-      continue;
-    }
-    TransposeWords(run, kPanel, words, kPanel, workspace.turned, run_words);
-    const ConstTensor rows(
-        workspace.turned,
-        format_.type == Format::Type::kF32 ? DType::kF32 : DType::kBF16, kPanel,
-        words * geometry_.weights_per_word, kPanel);
-    out += kPanel * RowsToPanels({rows, nullptr, 0, kPanel}, 0, 1,
-                                 input_.arithmetic(), out, 0);
+    out += kPanel * TurnSquare(job.matrix + row * row_words_, panel * kPanel,
+                               workspace, out);
   }
 
-  const uint32_t* next = nullptr;
-  if (end < depth_) {
-    next = run_at(job.matrix, panel, end);
-  } else if (panel + 1 < job.end_panel) {
-    next = run_at(job.matrix, panel + 1, 0);
-  } else if (job.next_matrix != nullptr) {
-    next = run_at(job.next_matrix, job.next_panel, 0);
+  const uint32_t* next_matrix = job.matrix;
+  const int64_t next_row = end < depth_ ? end : 0;
+  if (next_row == 0 && ++panel == job.end_panel) {
+    next_matrix = job.next_matrix;
+    panel = job.next_panel;
   }
   Prefetcher prefetcher;
-  if (next != nullptr)
-    prefetcher =
-        Prefetcher(next, run_words * kLineBytes, row_words_ * kLineBytes);
-  const int64_t next_runs = CeilDiv(
-      std::min(block_depth, end < depth_ ? depth_ - end : depth_), kPanel);
-  prefetcher.Pace(next_runs * run_words * kLineBytes,
-                  Ticks(block) * kPanel / kernels_.strip_width);
+  if (next_matrix != nullptr) {
+    const int64_t word = FirstWordFor(panel * kPanel);
+    const int64_t run_bytes =
+        (FirstWordFor((panel + 1) * kPanel) - word) * kLineBytes;
+    prefetcher = Prefetcher(next_matrix + next_row * row_words_ + word * kPanel,
+                            run_bytes, row_words_ * kLineBytes);
+    prefetcher.Pace(
+        CeilDiv(std::min(block_depth, depth_ - next_row), kPanel) * run_bytes,
+        Ticks(block) * kPanel / kernels_.strip_width);
+  }
 
   block.weights = workspace.block;
   block.weight_stride = kPanel;

@@ -54,18 +54,24 @@ struct ProductJob {
   int64_t next_panel = 0;
 };
 
+// The format that weights are multiplied in when they are transposed. A block's
+// scale then varies along the reduction axis, so it is applied as they decode.
+Format TransposedFormat(const Format& stored);
+
 class Product {
  public:
   // x . W^T, for a packed matrix with rows of `cols` weights.
   static Product Forward(const TileKernels& kernels, const Format& format,
                          int64_t cols);
   // x . W, where x has `rows` columns in the order of the panels. Each block is
-  // transposed as it is used, so there is no second copy of W. For f32 and
-  // bf16.
+  // decoded and transposed as it is used, so there is no second copy of W.
   static Product Transposed(const TileKernels& kernels, const Format& format,
                             int64_t rows, int64_t cols);
 
   const InputLayout& input() const { return input_; }
+  // Whether each row of results still needs RotateBack, in whole panels. That
+  // costs far less than undoing the rotation of the weights.
+  bool rotates_outputs() const { return transposed_ && IsRotated(stored_); }
   // What reading the weights for one panel of outputs costs.
   int64_t panel_bytes() const { return format_.RowWords(depth_) * kPanel * 4; }
 
@@ -73,7 +79,7 @@ class Product {
            const TileSink& sink) const;
 
  private:
-  Product(const TileKernels& kernels, const Format& format, int64_t depth,
+  Product(const TileKernels& kernels, const Format& stored, int64_t depth,
           int64_t cols, bool transposed);
 
   // For one row of a block.
@@ -87,12 +93,27 @@ class Product {
   int64_t BlockDepth(int64_t rows) const;
   BlockShape ShapeOf(int64_t weights) const;
 
+  // For the strip of a block whose first word is at `strip`.
+  DecodeJob DecodeJobAt(const uint32_t* strip, const BlockShape& shape,
+                        Workspace& workspace) const;
+  const float* ScalesAt(const uint32_t* strip,
+                        const Workspace& workspace) const;
+
   // These two run one block over all its strips.
   void RunStoredBlock(const uint32_t* start, const BlockShape& shape,
                       Prefetcher prefetcher, BlockProduct block,
                       Workspace& workspace) const;
   void RunTransposedBlock(const ProductJob& job, int64_t panel, int64_t first,
                           BlockProduct block, Workspace& workspace) const;
+  // Stores 64 columns of a stored panel at `out`, transposed. Returns the
+  // steps.
+  int64_t TurnSquare(const uint32_t* stored_panel, int64_t first_col,
+                     Workspace& workspace, uint32_t* out) const;
+  // Stores columns of a stored panel in `workspace.turned`, a line for each.
+  void Expand(const uint32_t* stored_panel, int64_t first_col, int64_t end_col,
+              Workspace& workspace) const;
+  // Where the words of a stored row that are first needed for `col` begin.
+  int64_t FirstWordFor(int64_t col) const;
   // Runs the passes over one strip, and spreads `prefetch_bytes` over them.
   void DecodeAndMultiply(DecodeJob decode, BlockProduct block,
                          int64_t prefetch_bytes, Workspace& workspace) const;
@@ -100,13 +121,14 @@ class Product {
   Prefetcher PrefetchFrom(const ProductJob& job, const uint32_t* start) const;
 
   TileKernels kernels_;
-  Format format_;
-  BlockGeometry geometry_;
+  Format stored_;
+  Format format_;           // Of the weights as they are multiplied.
+  BlockGeometry geometry_;  // Of `stored_`.
   Decoder decoder_;
   InputLayout input_;
   bool transposed_;
   int64_t depth_;  // The length of the reduction, padded.
-
+  int64_t cols_;   // Of a stored row, padded.
   int64_t row_words_;
 };
 

@@ -1,4 +1,4 @@
-// Moving words between rows and panels.
+// Laying rows out as panels, for products whose reduction axis runs down them.
 
 #ifndef BACKENDS_HIGHWAY_KERNELS_REARRANGE_H_
 #define BACKENDS_HIGHWAY_KERNELS_REARRANGE_H_
@@ -9,10 +9,6 @@
 #include "moe/base/tensor.h"
 
 namespace moe {
-
-// to[c][r] = from[r][c]. Strides are in words.
-void TransposeWords(const uint32_t* from, int64_t from_stride, int64_t rows,
-                    int64_t cols, uint32_t* to, int64_t to_stride);
 
 // Some rows of a tensor: `first` to `first + count`, or those entries of
 // `index`.
