@@ -8,6 +8,7 @@
 
 #include "moe/base/status.h"
 #include "moe/layer/routed_experts.h"
+#include "moe/parallel/partition.h"
 
 namespace moe {
 namespace {
@@ -24,6 +25,12 @@ absl::StatusOr<typename Registry<Interface>::Factory> FindPlugin(
   const auto entry = Registry<Interface>::Global().Find(type);
   MOE_RETURN_IF_ERROR(Within(section + ".type", entry.status()));
   return entry->create;
+}
+
+// Each rank counts its tokens from 0, and must not give them the same noise.
+int64_t NoiseSeed(const LayerConfig& config, const Partition* partition) {
+  const int64_t rank = partition == nullptr ? 0 : partition->ranks().rank();
+  return config.seed ^ rank << 32;
 }
 
 Json::Value SharedOptions(const LayerConfig& config) {
@@ -47,7 +54,8 @@ absl::StatusOr<Branch> Branch::Routed(const LayerConfig& config,
                        parameters};
   branch.gate_ = std::make_unique<Gate>(
       GateSetup{"router", config.d_model, router.experts, router.top_k, routing,
-                backend, parameters, config.router.type, config.seed},
+                backend, parameters, config.router.type,
+                NoiseSeed(config, parameters.partition())},
       new_router(router));
   MOE_RETURN_IF_ERROR(routing.Finish());
 

@@ -3,19 +3,24 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <string_view>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moe/base/random.h"
 #include "moe/base/status.h"
 #include "moe/layer/layer.h"
+#include "moe/layer/on_ranks.h"
 
 namespace moe {
 
-absl::StatusOr<MoELayer> MoELayer::Compose(const LayerConfig& config) {
+absl::StatusOr<MoELayer> MoELayer::Compose(
+    const LayerConfig& config, std::shared_ptr<const Partition> partition) {
   static std::atomic<uint64_t> layers_made = 0;
   MoELayer layer;
   layer.id_ = ++layers_made;
+  layer.parameters_ = ParameterSet(std::move(partition));
   // A struct gets the same checks as a file.
   for (const Json::Value* options :
        {&config.router.options, &config.experts.options,
@@ -52,31 +57,54 @@ absl::StatusOr<MoELayer> MoELayer::Compose(const LayerConfig& config) {
   return layer;
 }
 
-absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
-                                          Initializer initialize) {
-  return CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
-    MOE_ASSIGN_OR_RETURN(MoELayer layer, Compose(config));
-    Context context = layer.NewContext();
-    for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
-      Parameter& parameter = layer.parameters_[i];
-      const absl::Status status = initialize(context, parameter);
-      if (absl::IsResourceExhausted(status)) {
-        return Within(
-            absl::StrCat("a layer of ", layer.Summary().bytes >> 20, " MiB"),
-            status);
-      }
-      MOE_RETURN_IF_ERROR(status);
-      if (parameter.version() == 0)
-        return Invalid(parameter.spec().name, " was given no value");
-    }
-    return layer;
-  });
+absl::StatusOr<MoELayer> MoELayer::ComposePart(const LayerConfig& config,
+                                               const Parallelism& parallelism) {
+  MOE_ASSIGN_OR_RETURN(MoELayer whole, Compose(config));
+  if (parallelism.ranks == nullptr) return whole;
+  MOE_ASSIGN_OR_RETURN(
+      const std::shared_ptr<const Partition> partition,
+      AgreeOnPartition(whole.config_, whole.router().gating().groups,
+                       parallelism));
+  MOE_ASSIGN_OR_RETURN(MoELayer part, Compose(config, partition));
+  part.parameters_.MarkHeld(partition->held());
+  MOE_RETURN_IF_ERROR(CheckDivisible(whole.parameters_, part.parameters_));
+  return part;
 }
 
-absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config) {
-  return Create(config, [&](Context& context, Parameter& parameter) {
-    return parameter.Initialize(context, RandomKey(config.seed));
-  });
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+                                          Initializer initialize,
+                                          const Parallelism& parallelism) {
+  absl::StatusOr<MoELayer> created =
+      CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
+        MOE_ASSIGN_OR_RETURN(MoELayer layer, ComposePart(config, parallelism));
+        Context context = layer.NewContext();
+        for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
+          Parameter& parameter = layer.parameters_[i];
+          const absl::Status status = initialize(context, parameter);
+          if (absl::IsResourceExhausted(status)) {
+            return Within(absl::StrCat("a layer of ",
+                                       layer.Summary().bytes >> 20, " MiB"),
+                          status);
+          }
+          MOE_RETURN_IF_ERROR(status);
+          if (parameter.version() == 0)
+            return Invalid(parameter.spec().name, " was given no value");
+        }
+        MOE_RETURN_IF_ERROR(CheckCopiesAgree(layer.parameters_));
+        return layer;
+      });
+  if (created.ok() || parallelism.ranks == nullptr) return created;
+  return parallelism.ranks->Report(created.status());
+}
+
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+                                          const Parallelism& parallelism) {
+  return Create(
+      config,
+      [&](Context& context, Parameter& parameter) {
+        return parameter.Initialize(context, RandomKey(config.seed));
+      },
+      parallelism);
 }
 
 absl::StatusOr<MoELayer> MoELayer::FromJson(std::string_view config) {
@@ -92,7 +120,9 @@ absl::StatusOr<LayerSummary> MoELayer::Describe(const LayerConfig& config) {
 LayerSummary MoELayer::Summary() const {
   LayerSummary summary{parameters_.Specs()};
   const int64_t experts = config_.experts.count;
-  for (const ParameterSpec& spec : summary.parameters) {
+  for (ParameterSpec& spec : summary.parameters) {
+    if (!spec.held.empty()) spec.shape.front() = experts;
+    spec.held.clear();
     summary.bytes += spec.bytes();
     if (!spec.trainable) continue;
     summary.total_parameters += spec.size();

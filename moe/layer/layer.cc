@@ -6,6 +6,7 @@
 
 #include "moe/base/status.h"
 #include "moe/layer/checks.h"
+#include "moe/layer/on_ranks.h"
 #include "moe/layer/padding.h"
 
 namespace moe {
@@ -18,6 +19,14 @@ absl::Status Guarded(Context& context, const Body& body) {
     const Arena::Scope scope(context.scratch());
     return body();
   });
+}
+
+// The same for a call that runs experts, which ranks make together.
+template <typename Body>
+absl::Status Guarded(Context& context, const ParameterSet& parameters,
+                     Gradients* gradients, const Body& body) {
+  return RunOnRanks(context, parameters, gradients,
+                    [&] { return Guarded(context, body); });
 }
 
 template <typename T>
@@ -84,7 +93,7 @@ void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
 
 absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
                                Cache* cache) const {
-  return Guarded(context, [&] {
+  return Guarded(context, parameters_, nullptr, [&] {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
@@ -116,7 +125,7 @@ absl::Status MoELayer::Route(Context& context, const Batch& batch,
 absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const Routing& routing, Tensor y,
                                   Cache* cache) const {
-  return Guarded(context, [&] {
+  return Guarded(context, parameters_, nullptr, [&] {
     MOE_RETURN_IF_ERROR(
         routing.Check(x.rows, routed_experts(), context.scratch()));
     if (routing.weights.size() != routing.experts.size()) {
@@ -169,7 +178,7 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
                                 ConstTensor grad_y, Tensor grad_x,
                                 Gradients& gradients,
                                 ConstTensor grad_logits) const {
-  return Guarded(context, [&] {
+  return Guarded(context, parameters_, &gradients, [&] {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x));
     if (grad_logits.present()) {
@@ -199,7 +208,7 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
                                        ConstTensor grad_y, Tensor grad_x,
                                        std::span<float> grad_weights,
                                        Gradients& gradients) const {
-  return Guarded(context, [&] {
+  return Guarded(context, parameters_, &gradients, [&] {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kExperts, grad_y, grad_x));
     const Plan& plan = cache.routed_.plan;

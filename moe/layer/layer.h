@@ -25,6 +25,7 @@
 #include "moe/config/config.h"
 #include "moe/layer/branch.h"
 #include "moe/layer/cache.h"
+#include "moe/parallel/partition.h"
 #include "moe/parameters/gradients.h"
 #include "moe/parameters/parameter_set.h"
 #include "moe/plugin/backend.h"
@@ -46,12 +47,16 @@ class MoELayer {
   // Must write the parameter, or return an error.
   using Initializer = absl::FunctionRef<absl::Status(Context&, Parameter&)>;
 
-  // With seeded initial weights.
-  static absl::StatusOr<MoELayer> Create(const LayerConfig& config);
+  // With seeded initial weights. With `parallelism`, the result is this rank's
+  // part: all ranks create it together, and make each call that runs experts
+  // together, from one thread. Gradients are those of the sum of their losses.
+  static absl::StatusOr<MoELayer> Create(const LayerConfig& config,
+                                         const Parallelism& parallelism = {});
   static absl::StatusOr<MoELayer> FromJson(std::string_view config);
   // `initialize` is called for each parameter and buffer in turn.
   static absl::StatusOr<MoELayer> Create(const LayerConfig& config,
-                                         Initializer initialize);
+                                         Initializer initialize,
+                                         const Parallelism& parallelism = {});
 
   // Checks the whole config, plugin options too, and allocates no weights.
   static absl::StatusOr<LayerSummary> Describe(const LayerConfig& config);
@@ -94,7 +99,10 @@ class MoELayer {
   const LayerConfig& config() const { return config_; }
   const Gate& gate() const { return *routed_.gate(); }
   const Router& router() const { return gate().router(); }
+  // Of the whole layer, even on one of several ranks.
   LayerSummary Summary() const;
+  // Null unless the experts are divided among ranks.
+  const Partition* partition() const { return parameters_.partition(); }
   int64_t routed_experts() const { return config_.routing_choices(); }
   int64_t shared_experts() const { return config_.shared_experts.count; }
   int64_t top_k() const { return config_.router.top_k; }
@@ -109,7 +117,12 @@ class MoELayer {
   MoELayer() = default;
 
   // A layer whose parameters have no values yet.
-  static absl::StatusOr<MoELayer> Compose(const LayerConfig& config);
+  static absl::StatusOr<MoELayer> Compose(
+      const LayerConfig& config,
+      std::shared_ptr<const Partition> partition = nullptr);
+  // The same, for this rank's part.
+  static absl::StatusOr<MoELayer> ComposePart(const LayerConfig& config,
+                                              const Parallelism& parallelism);
 
   // Checks `batch` and takes its padding out. Empties `cache`, if there is one.
   absl::StatusOr<Call> Admit(Context& context, const Batch& batch,

@@ -62,9 +62,9 @@ absl::Status Parameter::Initialize(Context& context, RandomKey key) {
   const size_t cols = spec_.cols();
   return WriteFloats(context, [&](RowRange range, float* rows, int /*worker*/) {
     for (int64_t i = 0; i < range.count; ++i) {
-      FillRandom(key.Split(range.group).Split(range.first + i),
-                 spec_.initial_mean, spec_.initial_deviation,
-                 {rows + i * cols, cols});
+      const RowRange row = spec_.InWhole({range.group, range.first + i, 1});
+      FillRandom(key.Split(row.group).Split(row.first), spec_.initial_mean,
+                 spec_.initial_deviation, {rows + i * cols, cols});
     }
     return absl::OkStatus();
   });

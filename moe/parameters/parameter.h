@@ -20,6 +20,12 @@
 
 namespace moe {
 
+struct RowRange {
+  int64_t group;
+  int64_t first;
+  int64_t count;
+};
+
 struct ParameterSpec {
   int64_t cols() const { return shape.back(); }
   int64_t rows() const {
@@ -29,6 +35,14 @@ struct ParameterSpec {
   int64_t size() const { return groups() * rows() * cols(); }
   int64_t row_words() const { return format.RowWords(cols()); }
   int64_t bytes() const { return groups() * rows() * row_words() * 4; }
+
+  // Where `range` starts in the whole layer's parameter, and how many of its
+  // rows lie together there.
+  RowRange InWhole(RowRange range) const {
+    if (held.empty()) return range;
+    if (shape.size() == 2) return {0, held[range.first], 1};
+    return {held[range.group], range.first, range.count};
+  }
 
   std::string name;
   // [cols], [rows, cols] or [groups, rows, cols]. A matrix has a row for each
@@ -44,12 +58,9 @@ struct ParameterSpec {
   // Seeded initial values have this mean and standard deviation.
   float initial_mean = 0;
   float initial_deviation = 0;
-};
-
-struct RowRange {
-  int64_t group;
-  int64_t first;
-  int64_t count;
+  // If the experts are divided among ranks, those that the first dimension
+  // counts here. The layer sets it.
+  std::vector<int32_t> held;
 };
 
 class Parameter {
@@ -89,6 +100,8 @@ class Parameter {
   std::vector<float> ToFloats() const;
 
  private:
+  friend class ParameterSet;  // Sets `held`.
+
   virtual absl::Status Store(Context& context, EncodedRows source) = 0;
 
   ParameterSpec spec_;

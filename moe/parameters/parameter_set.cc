@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,6 +12,13 @@
 #include "moe/base/status.h"
 
 namespace moe {
+
+void ParameterSet::MarkHeld(std::span<const int32_t> experts) {
+  for (const auto& parameter : parameters_) {
+    ParameterSpec& spec = parameter->spec_;
+    if (spec.per_expert) spec.held.assign(experts.begin(), experts.end());
+  }
+}
 
 Parameter* ParameterSet::Add(std::unique_ptr<Parameter> parameter) {
   return parameters_.emplace_back(std::move(parameter)).get();

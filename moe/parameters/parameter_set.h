@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,8 +16,20 @@
 
 namespace moe {
 
+struct Partition;
+
 class ParameterSet {
  public:
+  ParameterSet() = default;
+  // For one rank's part of a layer.
+  explicit ParameterSet(std::shared_ptr<const Partition> partition)
+      : partition_(std::move(partition)) {}
+
+  // Null unless the experts are divided among ranks.
+  const Partition* partition() const { return partition_.get(); }
+  // Records which experts the per-expert parameters hold.
+  void MarkHeld(std::span<const int32_t> experts);
+
   // Addresses stay valid for the life of the set, also when it moves.
   Parameter* Add(std::unique_ptr<Parameter> parameter);
   HostParameter* AddHost(ParameterSpec spec);
@@ -37,6 +51,7 @@ class ParameterSet {
   int64_t Version() const;
 
  private:
+  std::shared_ptr<const Partition> partition_;
   std::vector<std::unique_ptr<Parameter>> parameters_;
 };
 

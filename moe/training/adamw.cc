@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "moe/base/names.h"
 #include "moe/base/status.h"
+#include "moe/parallel/partition.h"
 #include "moe/simd/rows.h"
 #include "moe/training/adamw_kernel.h"
 
@@ -190,6 +191,7 @@ absl::StatusOr<AdamW> AdamW::Create(ParameterSet& parameters,
                                     std::span<const std::string> frozen) {
   MOE_RETURN_IF_ERROR(CheckFrozenNames(parameters, frozen));
   AdamW optimizer;
+  optimizer.partition_ = parameters.partition();
   for (int64_t i = 0; i < parameters.size(); ++i) {
     const ParameterSpec& spec = parameters[i].spec();
     if (!spec.trainable ||
@@ -230,6 +232,19 @@ double AdamW::SquaredGradientNorm(Context& context) {
   return total * gradient_scale_ * gradient_scale_;
 }
 
+absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
+  if (partition_ == nullptr) return SquaredGradientNorm(context);
+  double copied = 0;
+  double held = 0;
+  for (const AdamWState& state : states_) {
+    (state.parameter().spec().held.empty() ? copied : held) +=
+        SumOfSquares(context, gradients_.Of(state.parameter()));
+  }
+  MOE_RETURN_IF_ERROR(
+      partition_->ranks().Sum("the gradient's norm", std::span(&held, 1)));
+  return (copied + held) * gradient_scale_ * gradient_scale_;
+}
+
 absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
   return CatchOutOfMemory([&] {
@@ -257,7 +272,9 @@ absl::StatusOr<double> ClipByGlobalNorm(Context& context,
   double squares = 0;
   MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
     for (AdamW* optimizer : optimizers) {
-      squares += optimizer->SquaredGradientNorm(context);
+      MOE_ASSIGN_OR_RETURN(const double part,
+                           optimizer->SquaredGradientNormOfRanks(context));
+      squares += part;
     }
     return absl::OkStatus();
   }));

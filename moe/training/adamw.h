@@ -101,6 +101,8 @@ class AdamW {
 
   // The sum of the squares of the gradients, as the next step will see them.
   double SquaredGradientNorm(Context& context);
+  // The same with the other ranks' experts, if any. All ranks call it.
+  absl::StatusOr<double> SquaredGradientNormOfRanks(Context& context);
   // Multiplies the gradients as the next step reads them, which saves a pass.
   // Call it after the last backward.
   void ScaleGradients(double factor) { gradient_scale_ *= factor; }
@@ -114,6 +116,7 @@ class AdamW {
   Gradients gradients_;
   std::vector<AdamWState> states_;
   double gradient_scale_ = 1;
+  const Partition* partition_ = nullptr;
 };
 
 // As torch.nn.utils.clip_grad_norm_: scales the gradients of all `optimizers`
