@@ -23,12 +23,26 @@ void Reorder(CodeOrder order, const uint32_t* from, int64_t runs, int64_t count,
     return hn::Xor3(word, differing,
                     hn::ShiftLeftSame(differing, bits.distance));
   };
+  const auto reordered = [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+    const Words word = LoadSome(d, from + i, lanes);
+    return swap(order.swaps[2],
+                swap(order.swaps[1], swap(order.swaps[0], word)));
+  };
+  // Groups of 32 nibbles are common, and would leave most of a vector idle.
+  constexpr int64_t kShortRun = 4;
+  if (count == kShortRun) {
+    ForEachVector(
+        runs * count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+          HWY_ALIGN uint32_t words[kMostLanes];
+          hn::Store(reordered(i, lanes), d, words);
+          for (int64_t lane = 0; lane < lanes; lane += kShortRun, to += stride)
+            hwy::CopyBytes<kShortRun * sizeof(uint32_t)>(words + lane, to);
+        });
+    return;
+  }
   for (; runs > 0; --runs, from += count, to += stride) {
     ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-      const Words word = LoadSome(d, from + i, lanes);
-      StoreSome(swap(order.swaps[2],
-                     swap(order.swaps[1], swap(order.swaps[0], word))),
-                d, to + i, lanes);
+      StoreSome(reordered(i, lanes), d, to + i, lanes);
     });
   }
 }

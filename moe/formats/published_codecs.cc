@@ -103,11 +103,13 @@ void StoreExponents(int64_t groups, const float* scales, const uint32_t* codes,
     return ((halves[0] | halves[1]) & 0x7777777777777777) == 0 &&
            std::isfinite(scales[group]);
   };
+  // A group's first word nearly always shows that it is not zero.
   bool plain = groups % 4 == 0;
-  for (int64_t group = 0; group < groups; ++group)
+  for (int64_t group = 0; group < groups; ++group) {
     exponents[group] = ExponentOf(scales[group]);
-  for (int64_t group = 0; plain && group < groups; ++group)
-    plain = !is_zero(group);
+    if ((codes[group * (kMxfp4Group / 8)] & 0x77777777) == 0) [[unlikely]]
+      plain = plain && !is_zero(group);
+  }
   if (plain) return;
   uint8_t largest = 0;
   for (int64_t group = 0; group < groups; ++group) {
