@@ -18,28 +18,15 @@ namespace moe::pretrained {
 
 namespace {
 
-constexpr int64_t kBand = GridCache::kBand;
+// Threads share the reading of an array in bands of this many elements.
+constexpr int64_t kBand = 128 << 10;
 
-int64_t StoredRows(const Grid& grid) {
-  return grid.transposed ? grid.cols : grid.rows;
-}
-
-absl::Status ReadBand(const Grid& grid, int64_t band, std::byte* bands,
-                      Arena& scratch) {
-  const int64_t width = SizeOf(grid.tensor.type);
-  const int64_t length = grid.transposed ? grid.rows : grid.cols;
-  const int64_t height = std::min(kBand, StoredRows(grid) - band * kBand);
-  const int64_t start = band * kBand * length;
-  const Arena::Scope scope(scratch);
-  std::byte* const to = bands + start * width;
-  std::byte* const stored =
-      grid.transposed
-          ? scratch.Allocate<std::byte>(height * length * width).data()
-          : to;
-  MOE_RETURN_IF_ERROR(grid.tensor.Read(
-      grid.index * grid.rows * grid.cols + start, height * length, stored));
-  if (grid.transposed) Transpose(stored, height, length, width, to);
-  return absl::OkStatus();
+absl::Status ReadBand(const Grid& grid, int64_t band, std::byte* array) {
+  const int64_t size = grid.rows * grid.cols;
+  const int64_t start = band * kBand;
+  return grid.tensor.Read(grid.index * size + start,
+                          std::min(kBand, size - start),
+                          array + start * SizeOf(grid.tensor.type));
 }
 
 }  // namespace
@@ -60,9 +47,8 @@ GridCache::Slot& GridCache::Hold(const Grid& grid) {
   return *slot;
 }
 
-absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid,
-                                                Arena& scratch) {
-  const int64_t bands = CeilDiv(StoredRows(grid), kBand);
+absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid) {
+  const int64_t bands = CeilDiv(grid.rows * grid.cols, kBand);
   std::unique_lock lock(mutex_);
   Slot& slot = Hold(grid);
   auto* const memory = slot.buffer.As<std::byte>();
@@ -70,7 +56,7 @@ absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid,
     const int64_t band = slot.next_band++;
     lock.unlock();
     const absl::Status status =
-        CatchOutOfMemory([&] { return ReadBand(grid, band, memory, scratch); });
+        CatchOutOfMemory([&] { return ReadBand(grid, band, memory); });
     lock.lock();
     slot.status.Update(status);
     if (++slot.bands_done == bands) filled_.notify_all();
@@ -82,22 +68,29 @@ absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid,
 
 absl::Status Grid::Read(Rows wanted, int64_t stride, void* to, GridCache& cache,
                         Arena& scratch) const {
-  if (!transposed && wanted.step == 1) {
+  auto* const out = static_cast<std::byte*>(to);
+  const int64_t width = SizeOf(tensor.type);
+  const int64_t bytes = row_bytes();
+  if (wanted.step != 1) {
+    // Reading the rows between costs less than a system call for each row.
+    const Arena::Scope scope(scratch);
+    const Rows covering{wanted.first / wanted.step * wanted.step,
+                        wanted.count * wanted.step};
+    std::byte* all =
+        scratch.Allocate<std::byte>(covering.count * stride).data();
+    MOE_RETURN_IF_ERROR(Read(covering, stride, all, cache, scratch));
+    for (int64_t i = 0; i < wanted.count; ++i)
+      std::memcpy(out + i * stride, all + (wanted[i] - covering.first) * stride,
+                  stride);
+    return absl::OkStatus();
+  }
+  if (!transposed) {
     return ReadRows(tensor, cols, index * rows + wanted.first, wanted.count,
                     stride, to);
   }
-  MOE_ASSIGN_OR_RETURN(const std::byte* bands, cache.Get(*this, scratch));
-  auto* const out = static_cast<std::byte*>(to);
-  // A row has a piece in each band if it was stored as a column.
-  const int64_t bytes = row_bytes();
-  const int64_t longest = transposed ? kBand * SizeOf(tensor.type) : bytes;
-  for (int64_t done = 0; done < bytes; done += longest) {
-    const int64_t piece = std::min(longest, bytes - done);
-    for (int64_t i = 0; i < wanted.count; ++i) {
-      std::memcpy(out + i * stride + done,
-                  bands + done * rows + wanted[i] * piece, piece);
-    }
-  }
+  MOE_ASSIGN_OR_RETURN(const std::byte* array, cache.Get(*this));
+  Transpose(width, array + wanted.first * width, rows, cols, wanted.count, to,
+            stride / width);
   for (int64_t i = 0; i < wanted.count; ++i)
     std::memset(out + i * stride + bytes, 0, stride - bytes);
   return absl::OkStatus();

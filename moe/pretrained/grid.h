@@ -21,7 +21,8 @@
 
 namespace moe::pretrained {
 
-// Rows `first`, `first + step` and so on.
+// Rows `first`, `first + step` and so on, of an array whose rows number a
+// multiple of `step`.
 struct Rows {
   int64_t operator[](int64_t i) const { return first + i * step; }
 
@@ -32,17 +33,14 @@ struct Rows {
 
 struct Grid;
 
-// Rows that are scattered over a file would take a system call for every few
-// bytes. Their whole array is read instead, once for all the threads that work
-// on it, and its memory is reused when they have all moved on.
+// The rows of a transposed array would take a system call for every few bytes.
+// The whole array is read instead, once for all the threads that work on it,
+// and its memory is reused when they have all moved on.
 class GridCache {
  public:
-  // The array is read in bands of this many stored rows. A band of a transposed
-  // array is turned round while it is still in the CPU's cache.
-  static constexpr int64_t kBand = 64;
-
-  // The bands, which last until this thread's next call for the same tensor.
-  absl::StatusOr<const std::byte*> Get(const Grid& grid, Arena& scratch);
+  // The array as it is stored, until this thread's next call for the same
+  // tensor.
+  absl::StatusOr<const std::byte*> Get(const Grid& grid);
 
  private:
   struct Slot {

@@ -99,6 +99,12 @@ HWY_INLINE void TransposeNarrowSquare(const T* from, int64_t from_stride, T* to,
   const Words element = hn::Set(d, (1U << kBits) - 1);
   HWY_ALIGN uint32_t squares[kPerWord][kMostLanes * kMostLanes];
   for (int64_t i = 0; i < LaneCount(); ++i, from += kPerWord * from_stride) {
+    // The square below: no hardware prefetcher follows rows that lie pages
+    // apart.
+    HWY_UNROLL(4)
+    for (int row = 0; row < kPerWord; ++row)
+      __builtin_prefetch(from + (kPerWord * LaneCount() + row) * from_stride, 0,
+                         2);
     HWY_UNROLL(4)
     for (int place = 0; place < kPerWord; ++place) {
       Words merged = hn::Zero(d);
@@ -122,8 +128,8 @@ HWY_INLINE void TransposeNarrowSquare(const T* from, int64_t from_stride, T* to,
 }
 
 template <typename T>
-void TransposeAs(const void* from_bytes, int64_t rows, int64_t cols,
-                 void* to_bytes) {
+void TransposeAs(const void* from_bytes, int64_t from_stride, int64_t rows,
+                 int64_t cols, void* to_bytes, int64_t to_stride) {
   const auto* from = static_cast<const T*>(from_bytes);
   auto* to = static_cast<T*>(to_bytes);
   int64_t whole_rows = 0;
@@ -132,31 +138,33 @@ void TransposeAs(const void* from_bytes, int64_t rows, int64_t cols,
     const int64_t side = LaneCount() * int64_t{sizeof(uint32_t) / sizeof(T)};
     whole_rows = rows / side * side;
     whole_cols = cols / side * side;
-    for (int64_t col = 0; col < whole_cols; col += side) {
-      for (int64_t row = 0; row < whole_rows; row += side) {
-        TransposeNarrowSquare(from + row * cols + col, cols,
-                              to + col * rows + row, rows);
+    for (int64_t row = 0; row < whole_rows; row += side) {
+      for (int64_t col = 0; col < whole_cols; col += side) {
+        TransposeNarrowSquare(from + row * from_stride + col, from_stride,
+                              to + col * to_stride + row, to_stride);
       }
     }
   }
   for (int64_t col = 0; col < cols; ++col) {
     for (int64_t row = col < whole_cols ? whole_rows : 0; row < rows; ++row)
-      to[col * rows + row] = from[row * cols + col];
+      to[col * to_stride + row] = from[row * from_stride + col];
   }
 }
 
-void Transpose(const void* from, int64_t rows, int64_t cols,
-               int64_t element_bytes, void* to) {
+void Transpose(int64_t element_bytes, const void* from, int64_t from_stride,
+               int64_t rows, int64_t cols, void* to, int64_t to_stride) {
   switch (element_bytes) {
     case 1:
-      return TransposeAs<uint8_t>(from, rows, cols, to);
+      return TransposeAs<uint8_t>(from, from_stride, rows, cols, to, to_stride);
     case 2:
-      return TransposeAs<uint16_t>(from, rows, cols, to);
+      return TransposeAs<uint16_t>(from, from_stride, rows, cols, to,
+                                   to_stride);
     case 4:
-      return TransposeWords(static_cast<const uint32_t*>(from), cols, rows,
-                            cols, static_cast<uint32_t*>(to), rows);
+      return TransposeWords(static_cast<const uint32_t*>(from), from_stride,
+                            rows, cols, static_cast<uint32_t*>(to), to_stride);
     default:
-      return TransposeAs<uint64_t>(from, rows, cols, to);
+      return TransposeAs<uint64_t>(from, from_stride, rows, cols, to,
+                                   to_stride);
   }
 }
 
@@ -176,9 +184,10 @@ void TransposeWords(const uint32_t* from, int64_t from_stride, int64_t rows,
                                        to_stride);
 }
 
-void Transpose(const void* from, int64_t rows, int64_t cols,
-               int64_t element_bytes, void* to) {
-  HWY_DYNAMIC_DISPATCH(Transpose)(from, rows, cols, element_bytes, to);
+void Transpose(int64_t element_bytes, const void* from, int64_t from_stride,
+               int64_t rows, int64_t cols, void* to, int64_t to_stride) {
+  HWY_DYNAMIC_DISPATCH(Transpose)(element_bytes, from, from_stride, rows, cols,
+                                  to, to_stride);
 }
 
 }  // namespace moe

@@ -12,9 +12,9 @@ namespace moe {
 void TransposeWords(const uint32_t* from, int64_t from_stride, int64_t rows,
                     int64_t cols, uint32_t* to, int64_t to_stride);
 
-// For arrays with no gaps between rows. `element_bytes` is 1, 2, 4 or 8.
-void Transpose(const void* from, int64_t rows, int64_t cols,
-               int64_t element_bytes, void* to);
+// Strides are in elements, of `element_bytes` each: 1, 2, 4 or 8.
+void Transpose(int64_t element_bytes, const void* from, int64_t from_stride,
+               int64_t rows, int64_t cols, void* to, int64_t to_stride);
 
 }  // namespace moe
 

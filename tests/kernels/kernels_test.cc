@@ -278,7 +278,7 @@ void CheckTransposition(const std::string& target) {
     for (size_t i = 0; i < from.size(); ++i)
       from[i] = static_cast<T>(RandomKey(7).Bits(i));
     std::vector<T> to(from.size());
-    Transpose(from.data(), rows, cols, sizeof(T), to.data());
+    Transpose(sizeof(T), from.data(), cols, rows, cols, to.data(), rows);
     int wrong = 0;
     for (int i = 0; i < rows * cols; ++i)
       wrong += to[i % cols * rows + i / cols] != from[i];
