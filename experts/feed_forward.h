@@ -11,6 +11,8 @@ namespace moe {
 
 class FeedForward : public Expert {
  public:
+  bool RunsOnDevices() const final { return true; }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const final;
 

@@ -3,17 +3,22 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <new>
+#include <exception>
+#include <utility>
+
+#include "moe/base/device.h"
 
 namespace moe {
 
 void* Arena::AllocateBytes(int64_t bytes) {
-  const int64_t end = used_ + RoundUp(bytes, kCacheLine);
+  const int64_t end =
+      used_ +
+      RoundUp(bytes, device_ == nullptr ? kCacheLine : Device::kAlignment);
   void* memory = nullptr;
   if (end <= main_.bytes()) {
     memory = main_.As<std::byte>() + used_;
   } else {
-    overflow_.push_back({used_, Buffer(bytes)});
+    overflow_.push_back({used_, Buffer(bytes, device_)});
     memory = overflow_.back().buffer.As<void>();
   }
   used_ = end;
@@ -22,6 +27,12 @@ void* Arena::AllocateBytes(int64_t bytes) {
 }
 
 Tensor Arena::AllocateTensor(DType type, int64_t rows, int64_t cols) {
+  if (device_ != nullptr) {
+    constexpr int64_t kVector = 8;  // Elements that a device loads at once.
+    const int64_t stride = RoundUp(cols, kVector);
+    return {AllocateBytes(rows * stride * SizeOf(type)), type, rows, cols,
+            stride};
+  }
   // Rows that are a multiple of this apart share an eighth of the L1 sets.
   constexpr int64_t kAliasingStride = 512;
   int64_t row_bytes = cols * SizeOf(type);
@@ -34,16 +45,21 @@ Tensor Arena::AllocateTensor(DType type, int64_t rows, int64_t cols) {
 void Arena::Rewind(int64_t mark) noexcept {
   used_ = mark;
   while (!overflow_.empty() && overflow_.back().offset >= mark) {
+    Release(std::move(overflow_.back().buffer));
     overflow_.pop_back();
   }
   if (mark > 0 || peak_ <= main_.bytes()) return;
-  main_ = Buffer();
+  Release(std::move(main_));
   try {
     // Needs vary a little with the routing. Untouched pages cost nothing.
-    main_ = Buffer(peak_ + peak_ / 8);
-  } catch (const std::bad_alloc&) {
+    main_ = Buffer(peak_ + peak_ / 8, device_);
+  } catch (const std::exception&) {
     peak_ = 0;  // The next job allocates as it goes, and reports any failure.
   }
+}
+
+void Arena::Release(Buffer buffer) noexcept {
+  if (pinned_) retired_.push_back(std::move(buffer));
 }
 
 }  // namespace moe

@@ -1,6 +1,7 @@
 // A stack of scratch memory that stops allocating once it has seen its
 // largest job. Memory is uninitialised and aligned to a cache line. For one
 // thread at a time: allocate before a parallel loop, not inside it.
+// An arena may hand out the memory of a device instead of the host's.
 
 #ifndef MOE_BASE_ARENA_H_
 #define MOE_BASE_ARENA_H_
@@ -29,6 +30,12 @@ class Arena {
     int64_t mark_;
   };
 
+  Arena() = default;
+  explicit Arena(Device* device) : device_(device) {}
+
+  // Null for main memory.
+  Device* device() const { return device_; }
+
   template <typename T>
   std::span<T> Allocate(int64_t count) {
     return {static_cast<T*>(AllocateBytes(count * sizeof(T))),
@@ -41,6 +48,10 @@ class Arena {
   // Gives back everything.
   void Reset() { Rewind(0); }
 
+  // From now on no memory is freed before the arena ends, because a recorded
+  // graph may refer to it.
+  void Pin() { pinned_ = true; }
+
   // The most that was ever in use at once.
   int64_t peak_bytes() const { return peak_; }
 
@@ -52,7 +63,11 @@ class Arena {
 
   void* AllocateBytes(int64_t bytes);
   void Rewind(int64_t mark) noexcept;
+  void Release(Buffer buffer) noexcept;
 
+  Device* device_ = nullptr;
+  bool pinned_ = false;
+  std::vector<Buffer> retired_;
   Buffer main_;
   // What did not fit. `main_` grows to hold it when the arena is next empty.
   std::vector<Overflow> overflow_;

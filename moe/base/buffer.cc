@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <new>
 
+#include "moe/base/device.h"
 #include "moe/base/tensor.h"
 
 namespace moe {
@@ -35,8 +36,18 @@ Buffer::Buffer(int64_t bytes)
                                 : MapAligned(RoundUp(bytes, kPage)),
               Release{bytes}) {}
 
+Buffer::Buffer(int64_t bytes, Device* device) {
+  if (device == nullptr) {
+    *this = Buffer(bytes);
+  } else if (bytes > 0) {
+    memory_ = {device->Allocate(bytes), Release{bytes, device}};
+  }
+}
+
 void Buffer::Release::operator()(void* memory) const {
-  if (bytes < kHugePage) {
+  if (device != nullptr) {
+    device->Free(memory);
+  } else if (bytes < kHugePage) {
     operator delete(memory, kAlignment);
   } else {
     munmap(memory, RoundUp(bytes, kPage));

@@ -15,6 +15,23 @@ namespace moe {
 Context::Context(int threads)
     : executor_(std::make_shared<ThreadPool>(threads)) {}
 
+Context& Context::On(Device* device) {
+  if (device == this->device()) return *this;
+  if (this->device() != nullptr) return host_->On(device);
+  auto found = std::ranges::find_if(on_devices_, [&](const auto& context) {
+    return context->device() == device && context->handle_ == handle_;
+  });
+  if (found == on_devices_.end()) {
+    auto context = std::make_unique<Context>(executor_);
+    context->scratch_ = Arena(device);
+    context->handle_ = handle_;
+    context->stream_ = device->Open(handle_);
+    found = on_devices_.insert(found, std::move(context));
+  }
+  (*found)->host_ = this;  // This context may have moved.
+  return **found;
+}
+
 void Context::ForRanges(
     int64_t count, int64_t cost,
     absl::FunctionRef<void(int64_t, int64_t, int)> body) const {

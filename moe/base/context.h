@@ -2,6 +2,10 @@
 //
 // A context serves one call at a time. Use one for all the layers of a model,
 // and one for each thread that calls layers concurrently.
+//
+// A layer whose backend runs on a device derives a second context from its
+// caller's, with a stream and with scratch memory on that device. That is the
+// one that its experts and its backend see.
 
 #ifndef MOE_BASE_CONTEXT_H_
 #define MOE_BASE_CONTEXT_H_
@@ -11,10 +15,12 @@
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "moe/base/arena.h"
+#include "moe/base/device.h"
 #include "moe/base/executor.h"
 
 namespace moe {
@@ -29,6 +35,21 @@ class Context {
   Arena& scratch() { return scratch_; }
   Executor& executor() const { return *executor_; }
   int workers() const { return executor_->workers(); }
+
+  // The stream on which later calls queue a device's work, such as a
+  // cudaStream_t. Null is the device's default stream.
+  void set_stream(void* handle) { handle_ = handle; }
+
+  // The context for `device` and the stream that is set, or the host's for
+  // null. Each has scratch memory of its own, kept as long as the host's.
+  Context& On(Device* device);
+  Context& host() { return device() == nullptr ? *this : *host_; }
+  // These are null, or false, in the host's context.
+  Device* device() const { return scratch_.device(); }
+  Stream* stream() const { return stream_.get(); }
+  bool DeviceHolds(const void* address) const {
+    return device() != nullptr && device()->Holds(address);
+  }
 
   // Calls `body` on ranges that cover [0, count). `cost` is the rough number
   // of elements that one item touches; a small job stays on this thread.
@@ -45,6 +66,11 @@ class Context {
  private:
   std::shared_ptr<Executor> executor_;
   Arena scratch_;
+  void* handle_ = nullptr;
+  std::vector<std::unique_ptr<Context>> on_devices_;
+  // Only in a device's context.
+  Context* host_ = nullptr;
+  std::unique_ptr<Stream> stream_;
 };
 
 // Scratch memory of `count` elements for each worker, on separate cache lines.

@@ -3,7 +3,9 @@
 #ifndef MOE_BASE_STATUS_H_
 #define MOE_BASE_STATUS_H_
 
+#include <exception>
 #include <new>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -46,14 +48,26 @@ inline absl::Status Within(std::string_view where, const absl::Status& status) {
   return {status.code(), absl::StrCat(where, ": ", status.message())};
 }
 
-// Runs `body`, turning a failed allocation into a status. Public entry points
-// use it, so that inner code can allocate without checking.
+// Thrown by a Device, as std::bad_alloc is by the host's memory.
+struct DeviceFailure : std::exception {
+  explicit DeviceFailure(const absl::Status& status)
+      : code(status.code()), message(status.message()) {}
+  const char* what() const noexcept override { return message.c_str(); }
+
+  absl::StatusCode code;
+  std::string message;
+};
+
+// Runs `body`, turning a failed allocation or a device's failure into a status.
+// Public entry points use it, so that inner code need not check either.
 template <typename Body>
 auto CatchOutOfMemory(const Body& body) -> decltype(body()) {
   try {
     return body();
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError("out of memory");
+  } catch (const DeviceFailure& failure) {
+    return absl::Status(failure.code, failure.message);
   }
 }
 

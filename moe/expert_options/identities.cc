@@ -15,11 +15,13 @@ class Identities final : public Expert {
   Identities(std::unique_ptr<Expert> inner, int64_t count)
       : inner_(std::move(inner)), count_(count) {}
 
+  bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const override {
-    const Plan real = RealPart(plan);
-    MOE_RETURN_IF_ERROR(inner_->Forward(context, real, x, y, saved));
-    PassThrough(context, plan, real.rows(), x, y);
+    MOE_RETURN_IF_ERROR(
+        inner_->Forward(context, plan.Groups(0, count_), x, y, saved));
+    SumRows(context, IdentityPart(plan), x, By::kToken, y);
     return absl::OkStatus();
   }
 
@@ -27,31 +29,21 @@ class Identities final : public Expert {
                         const SavedTensors& saved, ConstTensor grad_y,
                         Tensor grad_x, std::span<float> grad_weights,
                         Gradients& gradients) const override {
-    const Plan real = RealPart(plan);
+    const Plan real = plan.Groups(0, count_);
     const int64_t split = grad_weights.empty() ? 0 : real.rows();
     MOE_RETURN_IF_ERROR(inner_->Backward(context, real, x, saved, grad_y,
                                          grad_x, grad_weights.first(split),
                                          gradients));
-    const std::span<const int32_t> tokens = plan.tokens.subspan(real.rows());
-    DotRows(context, {x, tokens}, {grad_y, tokens},
-            grad_weights.subspan(split));
+    const Plan identities = IdentityPart(plan);
+    DotRows(context, identities, x, grad_y, By::kToken, grad_weights);
     if (grad_x.present())
-      PassThrough(context, plan, real.rows(), grad_y, grad_x);
+      SumRows(context, identities, grad_y, By::kToken, grad_x);
     return absl::OkStatus();
   }
 
  private:
-  Plan RealPart(const Plan& plan) const {
-    const int64_t rows = plan.offsets[count_];
-    return {plan.offsets.first(count_ + 1), plan.tokens.first(rows),
-            plan.weights.first(rows)};
-  }
-
-  static void PassThrough(Context& context, const Plan& plan, int64_t first_row,
-                          ConstTensor from, Tensor to) {
-    const std::span<const int32_t> tokens = plan.tokens.subspan(first_row);
-    AddRows(context, std::ssize(tokens), {from, tokens},
-            plan.weights.subspan(first_row), {to, tokens});
+  Plan IdentityPart(const Plan& plan) const {
+    return plan.Groups(count_, plan.groups() - count_);
   }
 
   std::unique_ptr<Expert> inner_;

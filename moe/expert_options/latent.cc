@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "moe/base/status.h"
-#include "moe/expert_options/rows.h"
+#include "moe/device/transfer.h"
 #include "moe/expert_options/wrappers.h"
 
 namespace moe {
@@ -19,13 +19,16 @@ class Latent final : public Expert {
         down_(setup.AddLinear("latent_down", {width, setup.d_model})),
         up_(setup.AddLinear("latent_up", {setup.d_model, width})) {}
 
+  bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const override {
     const Arena::Scope scope(context.scratch());
     const auto zeros = [&](const Linear* key) {
-      return saved == nullptr ? ScratchZeros(context, x.rows, width_)
-                              : Zeroed(context, saved->Add(key, DType::kF32,
-                                                           x.rows, width_));
+      return saved == nullptr
+                 ? ScratchZeros(context, x.rows, width_)
+                 : FillWithZeros(context,
+                                 saved->Add(key, DType::kF32, x.rows, width_));
     };
     const Plan all = Plan::Dense(x.rows, context.scratch());
     const Tensor inputs = zeros(&down_);

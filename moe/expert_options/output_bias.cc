@@ -10,11 +10,6 @@
 namespace moe {
 namespace {
 
-// Every one of `rows` rows is the same memory.
-Tensor Repeated(float* row, int64_t rows, int64_t cols) {
-  return {row, DType::kF32, rows, cols, 0};
-}
-
 class OutputBias final : public Expert {
  public:
   OutputBias(std::unique_ptr<Expert> inner, const Setup& setup)
@@ -22,12 +17,16 @@ class OutputBias final : public Expert {
         bias_(setup.parameters.AddHost({.name = setup.prefix + ".output_bias",
                                         .shape = {setup.d_model}})) {}
 
+  bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const override {
     MOE_RETURN_IF_ERROR(inner_->Forward(context, plan, x, y, saved));
-    AddRows(context, y.rows,
-            {Repeated(bias_->mutable_values().data(), y.rows, y.cols)}, {},
-            {y});
+    const Arena::Scope scope(context.scratch());
+    // With no stride, every row is the bias.
+    const ConstTensor bias(bias_->values(context).data(), DType::kF32, y.rows,
+                           y.cols, 0);
+    SumRows(context, Plan::Dense(y.rows, context.scratch()), bias, By::kRow, y);
     return absl::OkStatus();
   }
 
@@ -36,8 +35,9 @@ class OutputBias final : public Expert {
                         Tensor grad_x, std::span<float> grad_weights,
                         Gradients& gradients) const override {
     if (gradients.Tracks(bias_)) {
-      AddRows(context, x.rows, {grad_y}, {},
-              {Repeated(gradients.Of(*bias_).data(), x.rows, x.cols)});
+      const Arena::Scope scope(context.scratch());
+      SumGroups(context, Plan::Dense(x.rows, context.scratch()), grad_y,
+                {gradients.Of(*bias_, context).data(), 1, x.cols});
     }
     return inner_->Backward(context, plan, x, saved, grad_y, grad_x,
                             grad_weights, gradients);
@@ -45,7 +45,7 @@ class OutputBias final : public Expert {
 
  private:
   std::unique_ptr<Expert> inner_;
-  HostParameter* bias_;
+  const HostParameter* bias_;
 };
 
 }  // namespace

@@ -4,56 +4,95 @@
 #include <cstdint>
 #include <span>
 
+#include "moe/device/kernels.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
+namespace {
 
-Tensor Zeroed(Context& context, Tensor tensor) {
-  context.ForRanges(tensor.rows, tensor.cols,
-                    [&](int64_t begin, int64_t end, int) {
-                      for (int64_t row = begin; row < end; ++row) {
-                        std::fill_n(tensor.Row(row), tensor.cols, 0.0F);
+// Calls body(row, scratch) for each row. `scratch` is `cols` floats.
+template <typename Body>
+void ForEachRow(Context& context, const Plan& plan, int64_t cols,
+                const Body& body) {
+  const Arena::Scope scope(context.scratch());
+  const PerWorker<float> scratch(context, cols);
+  const int64_t first = plan.offsets.front();
+  context.ForRanges(plan.rows() - first, cols,
+                    [&](int64_t begin, int64_t end, int worker) {
+                      for (int64_t i = begin; i < end; ++i) {
+                        body(first + i, scratch[worker]);
                       }
                     });
-  return tensor;
 }
 
-Tensor ScratchZeros(Context& context, int64_t rows, int64_t cols) {
-  return Zeroed(context,
-                context.scratch().AllocateTensor(DType::kF32, rows, cols));
-}
-
-// Several rows may add to one, so threads divide the columns.
-void AddRows(Context& context, int64_t count, Picked<ConstTensor> from,
-             std::span<const float> weights, Picked<Tensor> to) {
+// to[target(e, r)] += w * from[r or t], in the order of the rows. Several rows
+// may add to one, so threads divide the columns.
+template <typename Target>
+void AddRows(Context& context, const Plan& plan, ConstTensor from, By by,
+             Tensor to, const Target& target) {
   constexpr int64_t kStrip = 256;
-  const int64_t cols = to.tensor.cols;
   context.ForRanges(
-      CeilDiv(cols, kStrip), count * kStrip,
+      CeilDiv(to.cols, kStrip), plan.rows() * kStrip,
       [&](int64_t begin, int64_t end, int) {
         const int64_t first = begin * kStrip;
-        const int64_t width = std::min(cols, end * kStrip) - first;
-        for (int64_t i = 0; i < count; ++i) {
-          AddScaled(weights.empty() ? 1 : weights[i], from.tensor.type,
-                    from.At(i, first),
-                    std::span(static_cast<float*>(to.At(i, first)), width));
+        const int64_t width = std::min(to.cols, end * kStrip) - first;
+        for (int64_t e = 0; e < plan.groups(); ++e) {
+          for (int64_t r = plan.offsets[e]; r < plan.offsets[e + 1]; ++r) {
+            AddScaled(plan.Weight(r), from.type,
+                      from.At(by == By::kRow ? r : plan.tokens[r], first),
+                      std::span(to.Row(target(e, r)) + first, width));
+          }
         }
       });
 }
 
-void DotRows(Context& context, Picked<ConstTensor> a, Picked<ConstTensor> b,
-             std::span<float> products) {
-  const int64_t cols = a.tensor.cols;
-  const Arena::Scope scope(context.scratch());
-  const PerWorker<float> widened(context, cols);
-  context.ForRanges(
-      std::ssize(products), cols, [&](int64_t begin, int64_t end, int worker) {
-        for (int64_t i = begin; i < end; ++i) {
-          ConvertRow(b.tensor.type, b.At(i), DType::kF32,
-                     widened[worker].data(), cols);
-          products[i] = Dot(a.tensor.type, a.At(i), widened[worker]);
-        }
-      });
+}  // namespace
+
+void GatherRows(Context& context, const Plan& plan, ConstTensor from,
+                Tensor to) {
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    return device->GatherRows(context, plan, from, to);
+  }
+  ForEachRow(context, plan, to.cols, [&](int64_t r, std::span<float> scaled) {
+    const void* source = from.At(plan.tokens[r]);
+    if (plan.weights.empty()) {
+      return ConvertRow(from.type, source, to.type, to.At(r), to.cols);
+    }
+    std::ranges::fill(scaled, 0.0F);
+    AddScaled(plan.weights[r], from.type, source, scaled);
+    ConvertRow(DType::kF32, scaled.data(), to.type, to.At(r), to.cols);
+  });
+}
+
+void SumRows(Context& context, const Plan& plan, ConstTensor from, By by,
+             Tensor y) {
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    return device->SumRows(context, plan, from, by, y);
+  }
+  AddRows(context, plan, from, by, y,
+          [&](int64_t /*group*/, int64_t row) { return plan.tokens[row]; });
+}
+
+void DotRows(Context& context, const Plan& plan, ConstTensor a, ConstTensor b,
+             By by, std::span<float> products) {
+  if (products.empty()) return;
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    return device->DotRows(context, plan, a, b, by, products);
+  }
+  ForEachRow(context, plan, a.cols, [&](int64_t r, std::span<float> widened) {
+    ConvertRow(b.type, b.At(by == By::kRow ? r : plan.tokens[r]), DType::kF32,
+               widened.data(), a.cols);
+    products[r] = Dot(a.type, a.At(plan.tokens[r]), widened);
+  });
+}
+
+void SumGroups(Context& context, const Plan& plan, ConstTensor from,
+               Tensor sums) {
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    return device->SumGroups(context, plan, from, sums);
+  }
+  AddRows(context, plan, from, By::kRow, sums,
+          [](int64_t group, int64_t /*row*/) { return group; });
 }
 
 }  // namespace moe

@@ -1,10 +1,9 @@
-#include <cstdint>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <utility>
 
 #include "moe/base/status.h"
+#include "moe/device/transfer.h"
 #include "moe/expert_options/rows.h"
 #include "moe/expert_options/wrappers.h"
 
@@ -17,14 +16,16 @@ class WeightedInput final : public Expert {
   explicit WeightedInput(std::unique_ptr<Expert> inner)
       : inner_(std::move(inner)) {}
 
+  bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const override {
     const Arena::Scope scope(context.scratch());
     const Tensor outputs = ScratchZeros(context, plan.rows(), x.cols);
-    MOE_RETURN_IF_ERROR(inner_->Forward(context, Separated(context, plan),
-                                        Gather(context, plan, x, plan.weights),
-                                        outputs, saved));
-    AddRows(context, plan.rows(), {outputs}, {}, {y, plan.tokens});
+    MOE_RETURN_IF_ERROR(
+        inner_->Forward(context, plan.RowsAsTokens(context.scratch()),
+                        Gather(context, plan, x), outputs, saved));
+    SumRows(context, plan.Unweighted(), outputs, By::kRow, y);
     return absl::OkStatus();
   }
 
@@ -37,28 +38,19 @@ class WeightedInput final : public Expert {
     const Tensor grad_inputs =
         to_input ? ScratchZeros(context, plan.rows(), x.cols) : Tensor();
     MOE_RETURN_IF_ERROR(inner_->Backward(
-        context, Separated(context, plan),
-        Gather(context, plan, x, plan.weights), saved,
-        Gather(context, plan, grad_y, {}), grad_inputs, {}, gradients));
-    DotRows(context, {x, plan.tokens}, {grad_inputs}, grad_weights);
-    if (grad_x.present()) {
-      AddRows(context, plan.rows(), {grad_inputs}, plan.weights,
-              {grad_x, plan.tokens});
-    }
+        context, plan.RowsAsTokens(context.scratch()), Gather(context, plan, x),
+        saved, Gather(context, plan.Unweighted(), grad_y), grad_inputs, {},
+        gradients));
+    DotRows(context, plan, x, grad_inputs, By::kRow, grad_weights);
+    if (grad_x.present()) SumRows(context, plan, grad_inputs, By::kRow, grad_x);
     return absl::OkStatus();
   }
 
  private:
-  static Plan Separated(Context& context, const Plan& plan) {
-    const auto tokens = context.scratch().Allocate<int32_t>(plan.rows());
-    std::iota(tokens.begin(), tokens.end(), 0);
-    return {.offsets = plan.offsets, .tokens = tokens};
-  }
-
-  static Tensor Gather(Context& context, const Plan& plan, ConstTensor from,
-                       std::span<const float> weights) {
-    const Tensor rows = ScratchZeros(context, plan.rows(), from.cols);
-    AddRows(context, plan.rows(), {from, plan.tokens}, weights, {rows});
+  static Tensor Gather(Context& context, const Plan& plan, ConstTensor from) {
+    const Tensor rows =
+        context.scratch().AllocateTensor(DType::kF32, plan.rows(), from.cols);
+    GatherRows(context, plan, from, rows);
     return rows;
   }
 

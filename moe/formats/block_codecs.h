@@ -8,19 +8,21 @@
 #include <cstdint>
 #include <span>
 
+#include "moe/formats/block_layout.h"
+
 namespace moe {
 
 static_assert(std::endian::native == std::endian::little);
 
 inline constexpr int64_t kLongestBlock = 512;
 
-// A block's words, by part.
-template <typename Word>
-struct BlockParts {
-  Word* scale;
-  Word* side;
-  Word* codes;
-};
+// Stores Scale * Code for each of a block's weights, `kRun` at a time.
+template <typename Layout, int kRun>
+void DecodeBlock(Block block, std::span<float> values) {
+  for (int first = 0; first < std::ssize(values); first += kRun) {
+    DecodeRun<Layout, kRun>({}, block, first, &values[first]);
+  }
+}
 
 struct BlockCodec {
   void (*encode)(std::span<float> values, BlockParts<uint32_t> block);

@@ -40,13 +40,6 @@ const Definition& Define(Format::Type type) {
   return kDefinitions[static_cast<size_t>(type)];
 }
 
-template <typename Word>
-BlockParts<Word> PartsOf(const BlockGeometry& geometry, int64_t weights,
-                         Word* block) {
-  return {block, block + (geometry.has_scale ? 1 : 0),
-          block + geometry.HeaderWords(weights)};
-}
-
 // Calls body(first weight, real weights, padded weights, parts) for each block.
 template <typename Word, typename Body>
 void ForEachBlock(const BlockGeometry& geometry, int64_t cols, Word* words,

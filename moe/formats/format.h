@@ -25,12 +25,12 @@ struct BlockGeometry {
   // A side word describes this many weights.
   static constexpr int64_t kWeightsPerSideWord = 128;
 
-  int64_t HeaderWords(int64_t weights) const {
+  constexpr int64_t HeaderWords(int64_t weights) const {
     return (has_scale ? 1 : 0) +
            (has_side_words ? CeilDiv(weights, kWeightsPerSideWord) : 0);
   }
   // Of a block of `weights`, which is a multiple of `granule`.
-  int64_t Words(int64_t weights) const {
+  constexpr int64_t Words(int64_t weights) const {
     return HeaderWords(weights) + weights / weights_per_word;
   }
 
@@ -62,6 +62,8 @@ struct Format {
 
   std::string_view name() const;
   bool quantized() const { return type > Type::kF16; }
+  // Whether rows are quantised after the rotation of moe/simd/quantize.h.
+  bool rotated() const { return type == Type::kInt8 || type == Type::kInt4; }
   BlockGeometry geometry() const;
   int64_t RowWords(int64_t cols) const;
 

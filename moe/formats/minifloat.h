@@ -50,6 +50,12 @@ struct Minifloat {
 using E4M3 = Minifloat<4, 3, 0x7E>;
 using E2M1 = Minifloat<2, 1, 7>;
 
+// The power of two that scales a block in the OCP formats. 255 is NaN.
+constexpr float E8M0ToFloat(uint32_t exponent) {
+  if (exponent == 255) return NAN;
+  return exponent == 0 ? 0x1p-127F : std::bit_cast<float>(exponent << 23);
+}
+
 }  // namespace moe
 
 #endif  // MOE_FORMATS_MINIFLOAT_H_

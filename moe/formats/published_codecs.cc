@@ -56,15 +56,6 @@ void EncodeFp8(std::span<float> values, BlockParts<uint32_t> block) {
   kImportFp8(1, std::ssize(values), block.codes, &scale, block, 0);
 }
 
-void DecodeFp8(BlockParts<const uint32_t> block, std::span<float> values) {
-  const auto scale = std::bit_cast<float>(*block.scale);
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] =
-        scale * E4M3::ToFloat(kFp8Order.ToPublished(block.codes[i / 4]) >>
-                              (8 * (i % 4)));
-  }
-}
-
 void EncodeInt4Grouped(std::span<float> values, BlockParts<uint32_t> block) {
   const float scale = LargestMagnitude(values) / 7;
   int8_t codes[kLongestBlock];
@@ -74,23 +65,9 @@ void EncodeInt4Grouped(std::span<float> values, BlockParts<uint32_t> block) {
   kImportInt4Grouped(1, std::ssize(values), block.codes, &scale, block, 0);
 }
 
-void DecodeInt4Grouped(BlockParts<const uint32_t> block,
-                       std::span<float> values) {
-  const auto scale = std::bit_cast<float>(*block.scale);
-  for (size_t i = 0; i < values.size(); ++i) {
-    const uint32_t code =
-        kInt4GroupedOrder.ToPublished(block.codes[i / 8]) >> (4 * (i % 8)) & 15;
-    values[i] = scale * (static_cast<float>(code) - 8);
-  }
-}
-
 // An E8M0 exponent is the exponent field of the f32 power of two.
 uint8_t ExponentOf(float value) {
   return static_cast<uint8_t>(std::bit_cast<uint32_t>(value) >> 23);
-}
-
-float PowerOfTwo(int exponent) {
-  return exponent == 255 ? NAN : std::ldexp(1.0F, exponent - 127);
 }
 
 // A kernel's time grows with the spread of a block's exponents, so a group of
@@ -149,23 +126,12 @@ void EncodeMxfp4(std::span<float> values, BlockParts<uint32_t> block) {
   ImportMxfp4(1, std::ssize(values), block.codes, scales, block, 0);
 }
 
-void DecodeMxfp4(BlockParts<const uint32_t> block, std::span<float> values) {
-  const auto* exponents = reinterpret_cast<const uint8_t*>(block.side);
-  for (size_t first = 0; first < values.size(); first += kMxfp4Group) {
-    const float scale = PowerOfTwo(exponents[first / kMxfp4Group]);
-    for (size_t i = first; i < first + kMxfp4Group; ++i) {
-      values[i] =
-          scale * E2M1::ToFloat(kMxfp4Order.ToPublished(block.codes[i / 8]) >>
-                                (4 * (i % 8)));
-    }
-  }
-}
-
 }  // namespace
 
-const BlockCodec kMxfp4Codec = {EncodeMxfp4, DecodeMxfp4, ImportMxfp4};
-const BlockCodec kFp8Codec = {EncodeFp8, DecodeFp8, kImportFp8};
-const BlockCodec kInt4GroupedCodec = {EncodeInt4Grouped, DecodeInt4Grouped,
-                                      kImportInt4Grouped};
+const BlockCodec kMxfp4Codec = {
+    EncodeMxfp4, DecodeBlock<Mxfp4Layout, kMxfp4Group>, ImportMxfp4};
+const BlockCodec kFp8Codec = {EncodeFp8, DecodeBlock<Fp8Layout, 4>, kImportFp8};
+const BlockCodec kInt4GroupedCodec = {
+    EncodeInt4Grouped, DecodeBlock<Int4GroupedLayout, 8>, kImportInt4Grouped};
 
 }  // namespace moe

@@ -26,15 +26,6 @@ void EncodeInt8(std::span<float> values, BlockParts<uint32_t> block) {
     block.codes[i] ^= 0x01010101U * kInt8Offset;
 }
 
-void DecodeInt8(BlockParts<const uint32_t> block, std::span<float> values) {
-  const auto step = std::bit_cast<float>(*block.scale);
-  const auto* codes = reinterpret_cast<const uint8_t*>(block.codes);
-  for (size_t i = 0; i < values.size(); ++i) {
-    values[i] = step * static_cast<float>(codes[i] - kInt8Offset);
-  }
-  RotateBack(values);
-}
-
 // For a weight measured in units of two steps: its best code in each table.
 struct Int4Choice {
   std::array<float, Codebook::kTables> squared_error;
@@ -111,23 +102,15 @@ void EncodeInt4(std::span<float> values, BlockParts<uint32_t> block) {
   }
 }
 
-void DecodeInt4(BlockParts<const uint32_t> block, std::span<float> values) {
-  const auto step = std::bit_cast<float>(*block.scale);
-  for (size_t i = 0; i < values.size(); ++i) {
-    const size_t run = i / kInt4Run;
-    const size_t byte_shift = 8 * (i % 4);
-    const auto table = static_cast<int>(
-        block.side[run / 2] >> (byte_shift + 4 * (run % 2)) & 7);
-    const auto code =
-        static_cast<int>(block.codes[i / 8] >> (byte_shift + (i & 4)) & 15);
-    values[i] = step * static_cast<float>(kInt4Codebook.Value(table, code));
-  }
+template <typename Layout>
+void DecodeRotated(Block block, std::span<float> values) {
+  DecodeBlock<Layout, kShortestRotation>(block, values);
   RotateBack(values);
 }
 
 }  // namespace
 
-const BlockCodec kInt8Codec = {EncodeInt8, DecodeInt8};
-const BlockCodec kInt4Codec = {EncodeInt4, DecodeInt4};
+const BlockCodec kInt8Codec = {EncodeInt8, DecodeRotated<Int8Layout>};
+const BlockCodec kInt4Codec = {EncodeInt4, DecodeRotated<Int4Layout>};
 
 }  // namespace moe

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <string_view>
 
@@ -46,23 +45,15 @@ constexpr std::array<Description, 17> kTypes = {{
     {"an unsupported type", 0},
 }};
 
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-float FromE4M3(uint8_t code) { return E4M3::ToFloat(code); }
-
 // E5M2 is the upper half of an IEEE half.
-float FromE5M2(uint8_t code) {
+float FromE5M2(uint32_t code) {
   const auto half = static_cast<uint16_t>(code << 8);
   float value = 0;
   HalfToFloat(&half, &value, 1);
   return value;
 }
 
-float FromE8M0(uint8_t code) {
-  return code == 0xFF ? kNaN : std::ldexp(1.0F, code - 127);
-}
-
-template <float (*kDecode)(uint8_t)>
+template <float (*kDecode)(uint32_t)>
 void LookUp(const void* from, std::span<float> to) {
   static const std::array<float, 256> table = [] {
     std::array<float, 256> values = {};
@@ -131,11 +122,11 @@ void ToFloats(ElementType type, const void* from, std::span<float> to) {
     case ElementType::kF16:
       return HalfToFloat(static_cast<const uint16_t*>(from), to.data(), count);
     case ElementType::kF8E4M3:
-      return LookUp<FromE4M3>(from, to);
+      return LookUp<E4M3::ToFloat>(from, to);
     case ElementType::kF8E5M2:
       return LookUp<FromE5M2>(from, to);
     case ElementType::kF8E8M0:
-      return LookUp<FromE8M0>(from, to);
+      return LookUp<E8M0ToFloat>(from, to);
     default:
       return CastIntegers(type, from, to);
   }

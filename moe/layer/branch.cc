@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "moe/base/status.h"
+#include "moe/device/kernels.h"
+#include "moe/device/transfer.h"
 #include "moe/layer/routed_experts.h"
 #include "moe/parallel/partition.h"
 
@@ -110,19 +112,26 @@ absl::StatusOr<Branch> Branch::Shared(const LayerConfig& config,
 
 absl::StatusOr<BranchRecord> Branch::Forward(Context& context,
                                              const Batch& batch, Tensor y,
-                                             Arena& keep,
+                                             const RecordMemory& keep,
                                              SavedTensors* saved) const {
   BranchRecord record;
   if (gate_ == nullptr) {
-    record.plan = Plan::Dense(batch.x.rows, keep);
+    record.plan = Plan::Dense(batch.x.rows, keep.work);
   } else {
     MOE_ASSIGN_OR_RETURN(record.gate, gate_->Forward(context, batch, keep));
-    record.plan =
-        Plan::FromRouting(record.gate.routing, gate_->experts(), keep);
+    record.plan = PlanOf(context, record.gate, keep.work);
   }
   MOE_RETURN_IF_ERROR(
       experts_->Forward(context, record.plan, batch.x, y, saved));
   return record;
+}
+
+Plan Branch::PlanOf(Context& context, const GateRecord& record,
+                    Arena& keep) const {
+  return record.stayed_on_device()
+             ? KernelsOf(context)->Sort(context, record.slots, gate_->experts(),
+                                        keep)
+             : PlanOn(context, record.routing, gate_->experts(), keep);
 }
 
 absl::Status Branch::Backward(Context& context, const Batch& batch,
@@ -154,6 +163,12 @@ absl::Status Branch::BackwardExperts(Context& context, ConstTensor x,
       context.scratch().Allocate<float>(std::ssize(grad_weights));
   MOE_RETURN_IF_ERROR(experts_->Backward(context, plan, x, saved, grad_y,
                                          grad_x, by_row, gradients));
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    const int64_t count = std::ssize(by_row);
+    device->CopyRows(context, {by_row.data(), count, 1}, plan.row_of_assignment,
+                     {grad_weights.data(), count, 1});
+    return absl::OkStatus();
+  }
   for (size_t i = 0; i < grad_weights.size(); ++i)
     grad_weights[i] = by_row[plan.row_of_assignment[i]];
   return absl::OkStatus();

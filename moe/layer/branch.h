@@ -34,7 +34,7 @@ class Branch {
   // Routes `batch`, which has no padding, and adds the experts' sum to `y`.
   // The record's memory comes from `keep`. `saved` may be null.
   absl::StatusOr<BranchRecord> Forward(Context& context, const Batch& batch,
-                                       Tensor y, Arena& keep,
+                                       Tensor y, const RecordMemory& keep,
                                        SavedTensors* saved) const;
 
   absl::Status Backward(Context& context, const Batch& batch,
@@ -49,6 +49,9 @@ class Branch {
                                ConstTensor grad_y, Tensor grad_x,
                                std::span<float> grad_weights,
                                Gradients& gradients) const;
+
+  // The plan of a record's routing, on the context's side.
+  Plan PlanOf(Context& context, const GateRecord& record, Arena& keep) const;
 
   // Null if every token takes the one expert with weight 1.
   Gate* gate() const { return gate_.get(); }

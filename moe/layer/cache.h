@@ -1,11 +1,15 @@
 // The record of one forward pass: its routing, for inspection, and what its
 // backward pass needs. Reusing a cache reuses its memory. Its views last until
 // it is next filled.
+//
+// After a pass on a device, the first call of routing(), choices() or logits()
+// waits for the device and copies from it. For one thread at a time.
 
 #ifndef MOE_LAYER_CACHE_H_
 #define MOE_LAYER_CACHE_H_
 
 #include <cstdint>
+#include <span>
 
 #include "moe/base/tensor.h"
 #include "moe/layer/branch.h"
@@ -27,18 +31,25 @@ class Cache {
   explicit Cache(Keep keep = Keep::kActivations) : keep_(keep) {}
 
   // Of all T tokens. Padding has no experts.
-  const Routing& routing() const { return routing_; }
+  const Routing& routing() const;
   // The same before any were dropped for lack of capacity. Replay this one.
-  const Routing& choices() const { return choices_; }
+  const Routing& choices() const;
   int64_t dropped() const {
-    return choices_.assignments() - routing_.assignments();
+    return routed_.gate.choices.assignments() -
+           routed_.gate.routing.assignments();
   }
 
   // The batch as the router saw it, with the padding taken out. Its `x` is
-  // there only with Keep::kActivations.
+  // there only with Keep::kActivations, on the side that the layer runs on.
   const Batch& real_batch() const { return real_batch_; }
   // The router's f32 logits for that batch, [real tokens, E].
-  ConstTensor logits() const { return routed_.gate.logits; }
+  ConstTensor logits() const;
+  int64_t real_tokens() const { return padding_.real_tokens(); }
+
+  // Of the real tokens, in the memory of the layer's device, with no waiting.
+  // The routing has no slots if it was made on the host.
+  const SlotRouting& device_routing() const { return routed_.gate.slots; }
+  ConstTensor device_logits() const { return routed_.gate.projected; }
 
   // The most memory that a pass has needed here.
   int64_t bytes() const { return saved_.arena().peak_bytes(); }
@@ -49,22 +60,24 @@ class Cache {
   // Which backward pass the contents allow.
   enum class Pass : uint8_t { kNone, kExperts, kLayer };
 
-  void Clear() {
-    pass_ = Pass::kNone;
-    routing_ = {};
-    choices_ = {};
-    real_batch_ = {};
-    routed_ = {};
-    saved_.Clear();
-  }
+  // Empties it, for a pass on `device` that may be `captured` in a graph.
+  void Clear(Device* device, bool captured);
+  RecordMemory memory() { return {saved_.host_arena(), saved_.arena()}; }
+  template <typename T>
+  std::span<T> Fetch(std::span<const T> remote) const;
+  void FetchRouting() const;
 
   Keep keep_;
   Pass pass_ = Pass::kNone;
   uint64_t layer_id_ = 0;
   int64_t weights_version_ = 0;
+  int64_t experts_ = 0;
   SavedTensors saved_;
-  Routing routing_;
-  Routing choices_;
+  // After a pass on a device, these are filled when they are asked for.
+  mutable Arena fetched_;
+  mutable Routing routing_;
+  mutable Routing choices_;
+  mutable ConstTensor logits_;
   Batch real_batch_;
   Padding padding_;
   BranchRecord routed_;

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <limits>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "moe/base/status.h"
+#include "moe/device/kernels.h"
 
 namespace moe {
 namespace {
@@ -58,6 +61,45 @@ absl::Status CheckBatch(const Batch& batch, const LayerConfig& config,
   if (batch.replay == nullptr) return absl::OkStatus();
   return Within("replay",
                 batch.replay->Check(tokens, config.routing_choices(), scratch));
+}
+
+absl::Status CheckInMainMemory(const Context& context, const Batch& batch) {
+  for (const auto& [name, data] :
+       std::initializer_list<std::pair<const char*, const void*>>{
+           {"the mask", batch.mask.data()},
+           {"token_ids", batch.token_ids.data()},
+           {"sequence_offsets", batch.sequence_offsets.data()},
+           {"the routing", batch.replay == nullptr
+                               ? nullptr
+                               : batch.replay->experts.data()}}) {
+    if (context.DeviceHolds(data))
+      return Invalid(name, " must be in main memory");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSlotRouting(const Context& context,
+                              const SlotRouting& routing, int64_t tokens,
+                              int64_t experts) {
+  const int64_t size = std::ssize(routing.experts);
+  if (routing.slots < 1 || size % routing.slots != 0 ||
+      size / routing.slots != tokens || std::ssize(routing.weights) != size) {
+    return Invalid("the routing has ", size, " ids and ",
+                   routing.weights.size(), " weights, but must have ",
+                   routing.slots, " of each, at least 1, for each of ", tokens,
+                   " tokens");
+  }
+  if (context.device() == nullptr ||
+      (size > 0 && !(context.DeviceHolds(routing.experts.data()) &&
+                     context.DeviceHolds(routing.weights.data())))) {
+    return Invalid("a SlotRouting must be in the memory of the layer's device");
+  }
+  if (experts > DeviceKernels::kMostExperts) {
+    return Invalid("a device sorts at most ", DeviceKernels::kMostExperts,
+                   " experts, not ", experts,
+                   ": give the routing in main memory");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace moe

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "moe/base/arena.h"
+#include "moe/base/context.h"
 #include "moe/base/tensor.h"
 #include "moe/config/config.h"
 #include "moe/routing/batch.h"
@@ -19,6 +20,13 @@ absl::Status CheckShape(std::string_view name, ConstTensor tensor, int64_t rows,
 
 absl::Status CheckBatch(const Batch& batch, const LayerConfig& config,
                         Arena& scratch);
+
+// The arrays of a batch that the host reads, whichever side the layer runs on.
+absl::Status CheckInMainMemory(const Context& context, const Batch& batch);
+
+absl::Status CheckSlotRouting(const Context& context,
+                              const SlotRouting& routing, int64_t tokens,
+                              int64_t experts);
 
 }  // namespace moe
 

@@ -71,12 +71,31 @@ absl::StatusOr<MoELayer> MoELayer::ComposePart(const LayerConfig& config,
   return part;
 }
 
+absl::Status MoELayer::Place() {
+  MOE_ASSIGN_OR_RETURN(device_, backend_->OpenDevice());
+  if (device_ == nullptr) return absl::OkStatus();
+  const auto refuse = [&](std::string_view section, std::string_view type) {
+    return Invalid(
+        section, ".type: the expert \"", type,
+        "\" works in main memory, so it cannot run on the backend \"",
+        config_.backend.type, "\"");
+  };
+  if (!routed_.experts().RunsOnDevices())
+    return refuse("experts", config_.experts.type);
+  if (shared_ && !shared_->experts().RunsOnDevices()) {
+    return refuse("shared_experts", config_.shared_experts.type.value_or(""));
+  }
+  parameters_.PlaceOn(device_);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
                                           Initializer initialize,
                                           const Parallelism& parallelism) {
   absl::StatusOr<MoELayer> created =
       CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
         MOE_ASSIGN_OR_RETURN(MoELayer layer, ComposePart(config, parallelism));
+        MOE_RETURN_IF_ERROR(layer.Place());
         Context context = layer.NewContext();
         for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
           Parameter& parameter = layer.parameters_[i];

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "moe/base/status.h"
-#include "moe/layer/padding.h"
+#include "moe/device/transfer.h"
 #include "moe/routing/gate_math.h"
 
 namespace moe {
@@ -36,12 +36,13 @@ std::span<T> RowOf(std::span<T> values, std::span<const int64_t> offsets,
   return values.subspan(offsets[token], offsets[token + 1] - offsets[token]);
 }
 
-Tensor Zeros(Context& context, int64_t rows, int64_t cols) {
-  if (cols == 0) return {};
-  const Tensor zeros =
-      context.scratch().AllocateTensor(DType::kF32, rows, cols);
-  FillWithZeros(context, zeros);
-  return zeros;
+// `tensor`, which is in main memory, on the context's side.
+Tensor MovedTo(Context& context, Tensor tensor) {
+  if (context.device() == nullptr || !tensor.present()) return tensor;
+  const Tensor copy =
+      context.scratch().AllocateTensor(tensor.type, tensor.rows, tensor.cols);
+  CopyTensor(context, tensor, copy);
+  return copy;
 }
 
 // The gradient of the choices' weights, which is zero for a dropped one.
@@ -99,27 +100,35 @@ Gate::Gate(const GateSetup& setup, std::unique_ptr<Router> router)
 }
 
 absl::StatusOr<GateRecord> Gate::Forward(Context& context, const Batch& batch,
-                                         Arena& keep) const {
+                                         const RecordMemory& keep) const {
+  MOE_RETURN_IF_ERROR(CheckTopK(batch));
   const Tensor logits =
-      keep.AllocateTensor(DType::kF32, batch.x.rows, experts_);
+      keep.work.AllocateTensor(DType::kF32, batch.x.rows, experts_);
   MOE_RETURN_IF_ERROR(projection_.Forward(context, batch.x, logits));
   GateRecord record{logits};
+  if (StaysOnDevice(context, batch)) {
+    record.slots = DecideOnDevice(context, batch, logits, keep.work);
+    return record;
+  }
   if (extra_projection_.weight != nullptr) {
-    const Tensor extra = keep.AllocateTensor(DType::kF32, batch.x.rows,
-                                             router_->traits().extra_logits);
+    const Tensor extra = keep.work.AllocateTensor(
+        DType::kF32, batch.x.rows, router_->traits().extra_logits);
     MOE_RETURN_IF_ERROR(
         backend_.Project(context, Plan::Dense(batch.x.rows, context.scratch()),
                          batch.x, extra_projection_, {}, extra, {}));
-    record.extra_logits = extra;
+    record.extra_logits = Download(context, extra, keep.host);
   }
-  MOE_RETURN_IF_ERROR(Decide(context, batch, record, keep));
+  record.logits = Download(context, logits, keep.host);
+  MOE_RETURN_IF_ERROR(Decide(context.host(), batch, record, keep.host));
   return record;
 }
 
 absl::StatusOr<Routing> Gate::Route(Context& context, const Batch& batch,
                                     ConstTensor logits, Arena& keep) const {
-  GateRecord record{
-      logits, Zeros(context, logits.rows, router_->traits().extra_logits)};
+  MOE_RETURN_IF_ERROR(CheckTopK(batch));
+  GateRecord record{.logits = logits,
+                    .extra_logits = ScratchZeros(
+                        context, logits.rows, router_->traits().extra_logits)};
   MOE_RETURN_IF_ERROR(Decide(context, batch, record, keep));
   return record.routing;
 }
@@ -127,10 +136,6 @@ absl::StatusOr<Routing> Gate::Route(Context& context, const Batch& batch,
 absl::Status Gate::Decide(Context& context, const Batch& batch,
                           GateRecord& record, Arena& keep) const {
   RouterInput input = InputFor(batch, record);
-  if (input.top_k < 1 || input.top_k > Reachable()) {
-    return Invalid("the batch's top_k is ", input.top_k,
-                   ", but must be from 1 to ", Reachable());
-  }
   if (selecting_ == nullptr || input.tokens() == 0) {
     record.choices = ChooseTopK(context, input, batch, keep);
   } else {
@@ -249,8 +254,33 @@ absl::Status Gate::Backward(Context& context, const Batch& batch,
                             std::span<const float> grad_weights,
                             ConstTensor extra_grad_logits, Tensor grad_x,
                             Gradients& gradients) const {
+  Context& host = context.host();
+  const Arena::Scope scope(context.scratch());
+  LogitGradients grad;
+  if (record.stayed_on_device()) {
+    grad = DecideBackwardOnDevice(context, batch, record, grad_weights,
+                                  extra_grad_logits, gradients);
+  } else {
+    grad = DecideBackward(
+        host, batch, record, Download(context, grad_weights, host.scratch()),
+        Download(context, extra_grad_logits, host.scratch()), gradients);
+    grad = {MovedTo(context, grad.logits), MovedTo(context, grad.extra_logits)};
+  }
+  if (grad.extra_logits.present()) {
+    MOE_RETURN_IF_ERROR(backend_.ProjectBackward(
+        context, Plan::Dense(batch.x.rows, context.scratch()), batch.x,
+        extra_projection_, grad.extra_logits, grad_x, gradients));
+  }
+  return projection_.Backward(context, batch.x, record.projected, grad.logits,
+                              grad_x, gradients);
+}
+
+LogitGradients Gate::DecideBackward(Context& context, const Batch& batch,
+                                    const GateRecord& record,
+                                    std::span<const float> grad_weights,
+                                    ConstTensor extra_grad_logits,
+                                    Gradients& gradients) const {
   Arena& arena = context.scratch();
-  const Arena::Scope scope(arena);
   const int64_t tokens = batch.x.rows;
   const Routing& choices = record.choices;
   grad_weights = Undrop(record, grad_weights, arena);
@@ -261,8 +291,8 @@ absl::Status Gate::Backward(Context& context, const Batch& batch,
     grad_shares[i] = grad_weights[i] * ScaleOf(choices.experts[i]);
   }
   const LogitGradients grad{
-      Zeros(context, tokens, experts_),
-      Zeros(context, tokens, router_->traits().extra_logits)};
+      ScratchZeros(context, tokens, experts_),
+      ScratchZeros(context, tokens, router_->traits().extra_logits)};
   for (int64_t t = 0; extra_grad_logits.present() && t < tokens; ++t) {
     std::copy_n(extra_grad_logits.Row(t), experts_, grad.logits.Row(t));
   }
@@ -275,13 +305,7 @@ absl::Status Gate::Backward(Context& context, const Batch& batch,
           grad_weights[i] * gating().scale * shares[i];
     }
   }
-  if (grad.extra_logits.present()) {
-    MOE_RETURN_IF_ERROR(backend_.ProjectBackward(
-        context, Plan::Dense(tokens, arena), batch.x, extra_projection_,
-        grad.extra_logits, grad_x, gradients));
-  }
-  return projection_.Backward(context, batch.x, record.logits, grad.logits,
-                              grad_x, gradients);
+  return grad;
 }
 
 void Gate::SharesAndBackward(Context& context, const RouterInput& input,
@@ -317,7 +341,7 @@ RouterInput Gate::InputFor(const Batch& batch, const GateRecord& record) const {
           .sequence_offsets = batch.sequence_offsets,
           .mode = batch.mode,
           .key = key_.Split(batch.random_counter),
-          .top_k = batch.top_k == 0 ? top_k_ : batch.top_k};
+          .top_k = TopKOf(batch)};
 }
 
 bool Gate::HasTrackedParameter(const Gradients& gradients) const {
@@ -339,7 +363,17 @@ absl::Status Gate::Update(std::span<const int64_t> load, int64_t tokens) {
     if (load[e] * experts_ < total) bias[e] += gating().bias_update_rate;
     if (load[e] * experts_ > total) bias[e] -= gating().bias_update_rate;
   }
-  return absl::OkStatus();
+  return CatchOutOfMemory([&] {
+    selection_bias_->Publish();
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Gate::CheckTopK(const Batch& batch) const {
+  if (TopKOf(batch) >= 1 && TopKOf(batch) <= Reachable())
+    return absl::OkStatus();
+  return Invalid("the batch's top_k is ", TopKOf(batch),
+                 ", but must be from 1 to ", Reachable());
 }
 
 int64_t Gate::Reachable() const {

@@ -20,8 +20,22 @@
 
 namespace moe {
 
+struct DeviceGate;
+
+// Where the record of a pass is kept. On the host the two are one arena.
+struct RecordMemory {
+  Arena& host;
+  Arena& work;  // On the side that the layer runs on.
+};
+
 // Views of what one forward pass computed.
 struct GateRecord {
+  bool stayed_on_device() const { return slots.slots > 0; }
+
+  ConstTensor projected;  // The logits, on the side that the layer runs on.
+  SlotRouting slots;
+
+  // In main memory, and empty if the routing stayed on its device.
   ConstTensor logits;
   ConstTensor extra_logits;
   ConstTensor scores;  // Only of a SelectingRouter.
@@ -37,9 +51,12 @@ class Gate {
   Gate(const GateSetup& setup, std::unique_ptr<Router> router);
 
   // `batch` has no padding. The record's memory comes from `keep`, which may be
-  // the context's scratch: the caller's scope gives everything back.
+  // the context's scratch: the caller's scope gives everything back. On a
+  // device,
+  // a router that its Gating describes in full stays there; any other decides
+  // on the host.
   absl::StatusOr<GateRecord> Forward(Context& context, const Batch& batch,
-                                     Arena& keep) const;
+                                     const RecordMemory& keep) const;
 
   // `grad_weights` is that of the routing's weights. `extra_grad_logits` and
   // `grad_x` may be absent.
@@ -66,6 +83,24 @@ class Gate {
   // Fills in the rest of a record that has its logits.
   absl::Status Decide(Context& context, const Batch& batch, GateRecord& record,
                       Arena& keep) const;
+  // Its backward pass. Both results are in scratch memory.
+  LogitGradients DecideBackward(Context& context, const Batch& batch,
+                                const GateRecord& record,
+                                std::span<const float> grad_weights,
+                                ConstTensor extra_grad_logits,
+                                Gradients& gradients) const;
+
+  bool StaysOnDevice(const Context& context, const Batch& batch) const;
+  DeviceGate DescribeFor(const Context& context, const Batch& batch,
+                         ConstTensor logits) const;
+  SlotRouting DecideOnDevice(Context& context, const Batch& batch,
+                             ConstTensor logits, Arena& keep) const;
+  LogitGradients DecideBackwardOnDevice(Context& context, const Batch& batch,
+                                        const GateRecord& record,
+                                        std::span<const float> grad_weights,
+                                        ConstTensor extra_grad_logits,
+                                        Gradients& gradients) const;
+
   // These two choose and weigh: by the description alone, and by the router.
   Routing ChooseTopK(Context& context, const RouterInput& input,
                      const Batch& batch, Arena& keep) const;
@@ -85,6 +120,10 @@ class Gate {
 
   RouterInput InputFor(const Batch& batch, const GateRecord& record) const;
   const Gating& gating() const { return router_->gating(); }
+  int64_t TopKOf(const Batch& batch) const {
+    return batch.top_k == 0 ? top_k_ : batch.top_k;
+  }
+  absl::Status CheckTopK(const Batch& batch) const;
   // The experts that a token can reach, which is the most that K can be.
   int64_t Reachable() const;
   float ScaleOf(int32_t expert) const;

@@ -5,29 +5,13 @@
 #include <span>
 
 #include "moe/base/status.h"
+#include "moe/device/transfer.h"
 #include "moe/layer/checks.h"
 #include "moe/layer/on_ranks.h"
 #include "moe/layer/padding.h"
 
 namespace moe {
 namespace {
-
-// Runs a public call, whose scratch memory is given back however it ends.
-template <typename Body>
-absl::Status Guarded(Context& context, const Body& body) {
-  return CatchOutOfMemory([&]() -> absl::Status {
-    const Arena::Scope scope(context.scratch());
-    return body();
-  });
-}
-
-// The same for a call that runs experts, which ranks make together.
-template <typename Body>
-absl::Status Guarded(Context& context, const ParameterSet& parameters,
-                     Gradients* gradients, const Body& body) {
-  return RunOnRanks(context, parameters, gradients,
-                    [&] { return Guarded(context, body); });
-}
 
 template <typename T>
 std::span<const T> CopyOf(std::span<const T> values, Arena& arena) {
@@ -36,11 +20,21 @@ std::span<const T> CopyOf(std::span<const T> values, Arena& arena) {
   return copy;
 }
 
+// Within a device's memory.
+SlotRouting CopyOf(Context& context, const SlotRouting& routing, Arena& arena) {
+  const auto copy = [&]<typename T>(std::span<const T> values) {
+    const std::span<T> to = arena.Allocate<T>(std::ssize(values));
+    context.stream()->Copy(values.data(), to.data(), values.size_bytes());
+    return to;
+  };
+  return {routing.slots, copy(routing.experts), copy(routing.weights)};
+}
+
 }  // namespace
 
 // The state of one forward call.
 struct MoELayer::Call {
-  Arena* keep;          // The cache's memory, or else scratch.
+  RecordMemory keep;    // The cache's memory, or else scratch.
   SavedTensors* saved;  // Null unless a backward pass may follow.
   Padding padding;
   Batch batch;  // Of the real tokens.
@@ -48,41 +42,67 @@ struct MoELayer::Call {
   BranchRecord shared;
 };
 
+absl::Status MoELayer::Guarded(
+    Context& context, absl::FunctionRef<absl::Status(Context&)> body) const {
+  return CatchOutOfMemory([&] {
+    Context& work = context.On(device_);
+    if (device_ != nullptr && work.stream()->Capturing()) work.scratch().Pin();
+    const Arena::Scope host_scope(work.host().scratch());
+    const Arena::Scope work_scope(work.scratch());
+    return body(work);
+  });
+}
+
+absl::Status MoELayer::Together(
+    Context& context, Gradients* gradients,
+    absl::FunctionRef<absl::Status(Context&)> body) const {
+  MOE_RETURN_IF_ERROR(RunOnRanks(context.host(), parameters_, gradients,
+                                 [&] { return Guarded(context, body); }));
+  return CatchOutOfMemory([&] {
+    if (gradients != nullptr) gradients->Settle();
+    return absl::OkStatus();
+  });
+}
+
 absl::StatusOr<MoELayer::Call> MoELayer::Admit(Context& context,
                                                const Batch& batch,
                                                Cache* cache) const {
-  MOE_RETURN_IF_ERROR(CheckBatch(batch, config_, context.scratch()));
-  Call call{&context.scratch(), nullptr};
-  call.padding = Padding(batch.x.rows, batch.mask, context.scratch());
+  Arena& scratch = context.host().scratch();
+  MOE_RETURN_IF_ERROR(CheckInMainMemory(context, batch));
+  MOE_RETURN_IF_ERROR(CheckBatch(batch, config_, scratch));
+  Padding padding(batch.x.rows, batch.mask, scratch);
   // The batch may be a view of this very cache, so it is copied out first.
-  call.batch = call.padding.RealBatch(batch, context.scratch());
+  Batch real = padding.RealBatch(batch, scratch);
   ConstTensor x = batch.x;
-  if (cache != nullptr) {
-    if (x.data == cache->real_batch_.x.data) {
-      x = Padding(x.rows, {}, context.scratch())
-              .CopyRealRows(context, x, context.scratch());
-    }
-    cache->Clear();
-    call.keep = &cache->saved_.arena();
-    call.padding = Padding(x.rows, batch.mask, *call.keep);
-    call.batch = Padding(call.padding.real_tokens(), {}, *call.keep)
-                     .RealBatch(call.batch, *call.keep);
-    if (cache->keep_ == Cache::Keep::kActivations) call.saved = &cache->saved_;
+  if (cache == nullptr) {
+    real.x = padding.RealRows(context, x, context.scratch());
+    return Call{{scratch, context.scratch()}, nullptr, padding, real};
   }
-  call.batch.x = call.saved != nullptr
-                     ? call.padding.CopyRealRows(context, x, *call.keep)
-                     : call.padding.RealRows(context, x, context.scratch());
-  return call;
+  if (x.data == cache->real_batch_.x.data) {
+    x = Padding(x.rows, {}, scratch)
+            .CopyRealRows(context, x, context.scratch());
+  }
+  cache->Clear(device_, device_ != nullptr && context.stream()->Capturing());
+  const RecordMemory keep = cache->memory();
+  padding = Padding(x.rows, batch.mask, keep.host);
+  real =
+      Padding(padding.real_tokens(), {}, keep.host).RealBatch(real, keep.host);
+  const bool saves = cache->keep_ == Cache::Keep::kActivations;
+  real.x = saves ? padding.CopyRealRows(context, x, keep.work)
+                 : padding.RealRows(context, x, context.scratch());
+  return Call{keep, saves ? &cache->saved_ : nullptr, padding, real};
 }
 
 void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
   if (cache == nullptr) return;
-  cache->routing_ =
-      call.padding.WithPadding(call.routed.gate.routing, *call.keep);
-  cache->choices_ =
-      call.padding.WithPadding(call.routed.gate.choices, *call.keep);
+  if (const GateRecord& gate = call.routed.gate; !gate.stayed_on_device()) {
+    cache->routing_ = call.padding.WithPadding(gate.routing, call.keep.host);
+    cache->choices_ = call.padding.WithPadding(gate.choices, call.keep.host);
+    cache->logits_ = gate.logits;
+  }
   cache->pass_ = call.saved != nullptr ? pass : Cache::Pass::kNone;
   cache->layer_id_ = id_;
+  cache->experts_ = routed_experts();
   cache->weights_version_ = parameters_.Version();
   cache->padding_ = call.padding;
   cache->real_batch_ = call.batch;
@@ -91,19 +111,19 @@ void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
   cache->shared_ = call.shared;
 }
 
-absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
+absl::Status MoELayer::Forward(Context& caller, const Batch& batch, Tensor y,
                                Cache* cache) const {
-  return Guarded(context, parameters_, nullptr, [&] {
+  return Together(caller, nullptr, [&](Context& context) {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
     const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
     MOE_ASSIGN_OR_RETURN(call.routed, routed_.Forward(context, call.batch, sum,
-                                                      *call.keep, call.saved));
+                                                      call.keep, call.saved));
     if (shared_) {
       MOE_ASSIGN_OR_RETURN(call.shared,
                            shared_->Forward(context, {.x = call.batch.x}, sum,
-                                            *call.keep, call.saved));
+                                            call.keep, call.saved));
     }
     call.padding.FinishSum(context, sum, y);
     Record(call, Cache::Pass::kLayer, cache);
@@ -111,45 +131,67 @@ absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
   });
 }
 
-absl::Status MoELayer::Route(Context& context, const Batch& batch,
+absl::Status MoELayer::Route(Context& caller, const Batch& batch,
                              Cache& cache) const {
-  return Guarded(context, [&] {
+  return Guarded(caller, [&](Context& context) {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, &cache));
     MOE_ASSIGN_OR_RETURN(call.routed.gate,
-                         gate().Forward(context, call.batch, *call.keep));
+                         gate().Forward(context, call.batch, call.keep));
     Record(call, Cache::Pass::kNone, &cache);
     return absl::OkStatus();
   });
 }
 
-absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
+absl::Status MoELayer::RunExperts(Context& caller, ConstTensor x,
                                   const Routing& routing, Tensor y,
                                   Cache* cache) const {
-  return Guarded(context, parameters_, nullptr, [&] {
-    MOE_RETURN_IF_ERROR(
-        routing.Check(x.rows, routed_experts(), context.scratch()));
+  return Together(caller, nullptr, [&](Context& context) {
+    Arena& scratch = context.host().scratch();
+    MOE_RETURN_IF_ERROR(CheckInMainMemory(context, {.replay = &routing}));
+    MOE_RETURN_IF_ERROR(routing.Check(x.rows, routed_experts(), scratch));
     if (routing.weights.size() != routing.experts.size()) {
       return Invalid("the routing has ", routing.weights.size(),
                      " weights for ", routing.experts.size(), " assignments");
     }
     // The routing may be a view of this very cache, which Admit empties.
-    const std::span<const float> weights =
-        CopyOf(routing.weights, context.scratch());
+    const std::span<const float> weights = CopyOf(routing.weights, scratch);
     MOE_ASSIGN_OR_RETURN(Call call,
                          Admit(context, {.x = x, .replay = &routing}, cache));
-    MOE_RETURN_IF_ERROR(CheckShape("the output", y, x.rows, config_.d_model));
     call.routed.gate.routing = *call.batch.replay;
-    call.routed.gate.routing.weights = CopyOf(weights, *call.keep);
+    call.routed.gate.routing.weights = CopyOf(weights, call.keep.host);
     call.routed.gate.choices = call.routed.gate.routing;
-    call.routed.plan = Plan::FromRouting(call.routed.gate.routing,
-                                         routed_experts(), *call.keep);
-    const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
-    MOE_RETURN_IF_ERROR(routed_.experts().Forward(
-        context, call.routed.plan, call.batch.x, sum, call.saved));
-    call.padding.FinishSum(context, sum, y);
-    Record(call, Cache::Pass::kExperts, cache);
-    return absl::OkStatus();
+    return FinishExperts(context, call, y, cache);
   });
+}
+
+absl::Status MoELayer::RunExperts(Context& caller, ConstTensor x,
+                                  const SlotRouting& routing, Tensor y,
+                                  Cache* cache) const {
+  return Together(caller, nullptr, [&](Context& context) {
+    MOE_RETURN_IF_ERROR(
+        CheckSlotRouting(context, routing, x.rows, routed_experts()));
+    // The routing may be a view of this very cache, which Admit empties.
+    const SlotRouting held = cache == nullptr
+                                 ? routing
+                                 : CopyOf(context, routing, context.scratch());
+    MOE_ASSIGN_OR_RETURN(Call call, Admit(context, {.x = x}, cache));
+    call.routed.gate.slots =
+        cache == nullptr ? held : CopyOf(context, held, call.keep.work);
+    return FinishExperts(context, call, y, cache);
+  });
+}
+
+absl::Status MoELayer::FinishExperts(Context& context, Call& call, Tensor y,
+                                     Cache* cache) const {
+  MOE_RETURN_IF_ERROR(
+      CheckShape("the output", y, call.padding.tokens(), config_.d_model));
+  call.routed.plan = routed_.PlanOf(context, call.routed.gate, call.keep.work);
+  const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
+  MOE_RETURN_IF_ERROR(routed_.experts().Forward(context, call.routed.plan,
+                                                call.batch.x, sum, call.saved));
+  call.padding.FinishSum(context, sum, y);
+  Record(call, Cache::Pass::kExperts, cache);
+  return absl::OkStatus();
 }
 
 absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
@@ -174,18 +216,18 @@ absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
   return CheckShape("the input's gradient", grad_x, tokens, config_.d_model);
 }
 
-absl::Status MoELayer::Backward(Context& context, const Cache& cache,
+absl::Status MoELayer::Backward(Context& caller, const Cache& cache,
                                 ConstTensor grad_y, Tensor grad_x,
                                 Gradients& gradients,
                                 ConstTensor grad_logits) const {
-  return Guarded(context, parameters_, &gradients, [&] {
+  return Together(caller, &gradients, [&](Context& context) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x));
     if (grad_logits.present()) {
       if (grad_logits.type != DType::kF32)
         return Invalid("the logits' gradient must be f32");
       MOE_RETURN_IF_ERROR(CheckShape("the logits' gradient", grad_logits,
-                                     cache.logits().rows, cache.logits().cols));
+                                     cache.real_tokens(), routed_experts()));
     }
     const Batch& batch = cache.real_batch_;
     const ConstTensor real_grad_y =
@@ -204,11 +246,11 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
   });
 }
 
-absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
+absl::Status MoELayer::BackwardExperts(Context& caller, const Cache& cache,
                                        ConstTensor grad_y, Tensor grad_x,
                                        std::span<float> grad_weights,
                                        Gradients& gradients) const {
-  return Guarded(context, parameters_, &gradients, [&] {
+  return Together(caller, &gradients, [&](Context& context) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kExperts, grad_y, grad_x));
     const Plan& plan = cache.routed_.plan;
@@ -216,10 +258,16 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
       return Invalid("the weights' gradient has ", grad_weights.size(),
                      " entries for ", plan.rows(), " assignments");
     }
-    const Tensor sum = cache.padding_.BeginSum(context, grad_x, grad_y);
+    const Tensor wanted(grad_weights.data(), 1, std::ssize(grad_weights));
+    const bool direct = !wanted.present() || Reaches(context, wanted.data);
+    const std::span<float> found =
+        direct ? grad_weights : context.scratch().Allocate<float>(wanted.cols);
+    const ConstTensor near_grad_y = Upload(context, grad_y);
+    const Tensor sum = cache.padding_.BeginSum(context, grad_x, near_grad_y);
     MOE_RETURN_IF_ERROR(routed_.BackwardExperts(context, cache.real_batch_.x,
-                                                plan, cache.saved_, grad_y, sum,
-                                                grad_weights, gradients));
+                                                plan, cache.saved_, near_grad_y,
+                                                sum, found, gradients));
+    if (!direct) CopyTensor(context, {found.data(), 1, wanted.cols}, wanted);
     cache.padding_.FinishSum(context, sum, grad_x);
     return absl::OkStatus();
   });

@@ -7,6 +7,10 @@
 // once, each with its own Context, Cache and Gradients. They give the same bits
 // on every run and for any number of threads, and once the context has seen
 // a batch of that size (and a cache, two), Forward allocates nothing.
+//
+// If the backend runs on a device, a tensor may be in main memory or in the
+// device's. A call whose tensors are all there queues its work on the context's
+// stream and does not wait; see docs/cuda.md.
 
 #ifndef MOE_LAYER_LAYER_H_
 #define MOE_LAYER_LAYER_H_
@@ -76,6 +80,11 @@ class MoELayer {
                           const Routing& routing, Tensor y,
                           Cache* cache = nullptr) const;
 
+  // The same for a routing in the memory of the layer's device.
+  absl::Status RunExperts(Context& context, ConstTensor x,
+                          const SlotRouting& routing, Tensor y,
+                          Cache* cache = nullptr) const;
+
   // The backward pass of the Forward that filled `cache`; it is refused if the
   // weights have changed since. Writes `grad_x` if it is present, and adds to
   // `gradients`. `grad_logits`, if present, is a further f32 gradient of
@@ -97,6 +106,8 @@ class MoELayer {
   absl::Status UpdateRouter(std::span<const int64_t> load, int64_t tokens);
 
   const LayerConfig& config() const { return config_; }
+  // Null if the layer runs on the host.
+  Device* device() const { return device_; }
   const Gate& gate() const { return *routed_.gate(); }
   const Router& router() const { return gate().router(); }
   // Of the whole layer, even on one of several ranks.
@@ -124,8 +135,21 @@ class MoELayer {
   static absl::StatusOr<MoELayer> ComposePart(const LayerConfig& config,
                                               const Parallelism& parallelism);
 
+  // Opens the backend's device, if it has one, and puts the parameters there.
+  absl::Status Place();
+
+  // Runs a public call's `body` in the context of the side that the layer runs
+  // on. Scratch memory is given back however it ends.
+  absl::Status Guarded(Context& context,
+                       absl::FunctionRef<absl::Status(Context&)> body) const;
+  // The same for a call that runs experts, which ranks make together.
+  absl::Status Together(Context& context, Gradients* gradients,
+                        absl::FunctionRef<absl::Status(Context&)> body) const;
   // Checks `batch` and takes its padding out. Empties `cache`, if there is one.
   absl::StatusOr<Call> Admit(Context& context, const Batch& batch,
+                             Cache* cache) const;
+  // The rest of RunExperts, once `call` has its routing.
+  absl::Status FinishExperts(Context& context, Call& call, Tensor y,
                              Cache* cache) const;
   // Fills `cache`, if there is one, from a call that succeeded.
   void Record(const Call& call, Cache::Pass pass, Cache* cache) const;
@@ -135,6 +159,7 @@ class MoELayer {
   LayerConfig config_;
   uint64_t id_ = 0;
   std::unique_ptr<Backend> backend_;
+  Device* device_ = nullptr;
   ParameterSet parameters_;
   Branch routed_;
   std::optional<Branch> shared_;

@@ -7,6 +7,8 @@
 #include <memory>
 #include <span>
 
+#include "moe/device/kernels.h"
+#include "moe/device/transfer.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
@@ -17,19 +19,7 @@ bool Overlap(ConstTensor a, ConstTensor b) {
   return before(a.data, b.At(b.rows)) && before(b.data, a.At(a.rows));
 }
 
-void ZeroRow(Tensor tensor, int64_t row) {
-  std::memset(tensor.At(row), 0, tensor.cols * SizeOf(tensor.type));
-}
-
 }  // namespace
-
-void FillWithZeros(const Context& context, Tensor tensor) {
-  context.ForRanges(tensor.rows, tensor.cols,
-                    [&](int64_t begin, int64_t end, int /*worker*/) {
-                      for (int64_t row = begin; row < end; ++row)
-                        ZeroRow(tensor, row);
-                    });
-}
 
 Padding::Padding(int64_t tokens, std::span<const uint8_t> mask, Arena& arena)
     : tokens_(tokens) {
@@ -41,9 +31,19 @@ Padding::Padding(int64_t tokens, std::span<const uint8_t> mask, Arena& arena)
   real_before_ = real_before;
 }
 
-ConstTensor Padding::CopyRealRows(const Context& context, ConstTensor all,
+ConstTensor Padding::CopyRealRows(Context& context, ConstTensor all,
                                   Arena& arena) const {
   const Tensor real = arena.AllocateTensor(all.type, real_tokens(), all.cols);
+  if (!any()) {
+    CopyTensor(context, all, real);
+    return real;
+  }
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    const Arena::Scope scope(context.scratch());
+    device->CopyRows(context, Upload(context, all), RealTokensOn(context),
+                     real);
+    return real;
+  }
   context.ForRanges(tokens_, all.cols,
                     [&](int64_t begin, int64_t end, int /*worker*/) {
                       for (int64_t t = begin; t < end; ++t) {
@@ -53,6 +53,13 @@ ConstTensor Padding::CopyRealRows(const Context& context, ConstTensor all,
                       }
                     });
   return real;
+}
+
+ConstTensor Padding::RealRows(Context& context, ConstTensor all,
+                              Arena& arena) const {
+  return any() || !Reaches(context, all.data)
+             ? CopyRealRows(context, all, arena)
+             : all;
 }
 
 Batch Padding::RealBatch(const Batch& batch, Arena& arena) const {
@@ -101,29 +108,51 @@ Routing Padding::WithPadding(const Routing& real, Arena& arena) const {
 Tensor Padding::BeginSum(Context& context, Tensor result,
                          ConstTensor input) const {
   if (!result.present()) return {};
-  const Tensor sum =
-      any() || result.type != DType::kF32 || Overlap(result, input)
-          ? context.scratch().AllocateTensor(DType::kF32, real_tokens(),
-                                             result.cols)
-          : result;
-  FillWithZeros(context, sum);
-  return sum;
+  const Tensor sum = any() || result.type != DType::kF32 ||
+                             Overlap(result, input) ||
+                             !Reaches(context, result.data)
+                         ? context.scratch().AllocateTensor(
+                               DType::kF32, real_tokens(), result.cols)
+                         : result;
+  return FillWithZeros(context, sum);
 }
 
-void Padding::FinishSum(const Context& context, ConstTensor sum,
+void Padding::FinishSum(Context& context, ConstTensor sum,
                         Tensor result) const {
   if (!result.present() || sum.data == result.data) return;
-  context.ForRanges(tokens_, result.cols,
-                    [&](int64_t begin, int64_t end, int /*worker*/) {
-                      for (int64_t t = begin; t < end; ++t) {
-                        if (IsReal(t)) {
-                          ConvertRow(DType::kF32, sum.At(RealBefore(t)),
-                                     result.type, result.At(t), result.cols);
-                        } else {
-                          ZeroRow(result, t);
-                        }
-                      }
-                    });
+  if (!any()) return CopyTensor(context, sum, result);
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    const Tensor all =
+        context.scratch().AllocateTensor(result.type, tokens_, result.cols);
+    device->CopyRows(context, sum, RealRowsOn(context), all);
+    return CopyTensor(context, all, result);
+  }
+  context.ForRanges(
+      tokens_, result.cols, [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t t = begin; t < end; ++t) {
+          if (IsReal(t)) {
+            ConvertRow(DType::kF32, sum.At(RealBefore(t)), result.type,
+                       result.At(t), result.cols);
+          } else {
+            std::memset(result.At(t), 0, result.cols * SizeOf(result.type));
+          }
+        }
+      });
+}
+
+std::span<const int64_t> Padding::RealTokensOn(Context& context) const {
+  const auto picks = context.host().scratch().Allocate<int64_t>(real_tokens());
+  for (int64_t t = 0; t < tokens_; ++t) {
+    if (IsReal(t)) picks[RealBefore(t)] = t;
+  }
+  return Upload<int64_t>(context, picks, context.scratch());
+}
+
+std::span<const int64_t> Padding::RealRowsOn(Context& context) const {
+  const auto picks = context.host().scratch().Allocate<int64_t>(tokens_);
+  for (int64_t t = 0; t < tokens_; ++t)
+    picks[t] = IsReal(t) ? RealBefore(t) : -1;
+  return Upload<int64_t>(context, picks, context.scratch());
 }
 
 }  // namespace moe

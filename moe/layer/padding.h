@@ -14,9 +14,8 @@
 
 namespace moe {
 
-void FillWithZeros(const Context& context, Tensor tensor);
-
-// A view of memory in an arena, as are the results of its methods.
+// A view of memory in an arena, as are the results of its methods. The callers'
+// tensors may be on either side; the real tokens' are on the context's.
 class Padding {
  public:
   Padding() = default;
@@ -28,13 +27,10 @@ class Padding {
   bool any() const { return !real_before_.empty(); }
 
   // A copy of the real tokens' rows.
-  ConstTensor CopyRealRows(const Context& context, ConstTensor all,
+  ConstTensor CopyRealRows(Context& context, ConstTensor all,
                            Arena& arena) const;
-  // The same, but with no copy if there is no padding.
-  ConstTensor RealRows(const Context& context, ConstTensor all,
-                       Arena& arena) const {
-    return any() ? CopyRealRows(context, all, arena) : all;
-  }
+  // The same, but with no copy if none is needed.
+  ConstTensor RealRows(Context& context, ConstTensor all, Arena& arena) const;
 
   // A copy of all but the input, for the real tokens. `batch` is valid.
   Batch RealBatch(const Batch& batch, Arena& arena) const;
@@ -46,7 +42,7 @@ class Padding {
   // itself if it can serve while `input` is being read. Absent if `result` is.
   Tensor BeginSum(Context& context, Tensor result, ConstTensor input) const;
   // Moves the sum to `result`, whose padding becomes zero.
-  void FinishSum(const Context& context, ConstTensor sum, Tensor result) const;
+  void FinishSum(Context& context, ConstTensor sum, Tensor result) const;
 
  private:
   int64_t RealBefore(int64_t token) const {
@@ -56,6 +52,11 @@ class Padding {
     return RealBefore(token + 1) > RealBefore(token);
   }
   Routing RealRouting(const Routing& all, Arena& arena) const;
+
+  // For DeviceKernels::CopyRows, in scratch memory: the token of each real row,
+  // and the real row of each token.
+  std::span<const int64_t> RealTokensOn(Context& context) const;
+  std::span<const int64_t> RealRowsOn(Context& context) const;
 
   int64_t tokens_ = 0;
   std::span<const int64_t> real_before_;  // [T + 1], or empty with no padding.

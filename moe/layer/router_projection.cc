@@ -5,7 +5,9 @@
 #include <span>
 
 #include "moe/base/status.h"
-#include "moe/layer/padding.h"
+#include "moe/device/kernels.h"
+#include "moe/device/transfer.h"
+#include "moe/routing/gate_formulas.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
@@ -41,37 +43,47 @@ absl::Status RouterProjection::Forward(Context& context, ConstTensor x,
   const Plan dense = Plan::Dense(x.rows, context.scratch());
   MOE_RETURN_IF_ERROR(backend_.Project(context, dense, Normalize(context, x),
                                        linear_, {}, logits, {}));
-  if (cap_ == 0) return absl::OkStatus();
+  if (cap_ != 0) Cap(context, logits);
+  return absl::OkStatus();
+}
+
+void RouterProjection::Cap(Context& context, Tensor logits) const {
+  if (const DeviceKernels* device = KernelsOf(context))
+    return device->Cap(context, cap_, logits);
   context.ForRanges(
-      x.rows, 16 * logits.cols,
+      logits.rows, 16 * logits.cols,
       [&](int64_t begin, int64_t end, int /*worker*/) {
         for (int64_t token = begin; token < end; ++token) {
           for (float& z : std::span(logits.Row(token), logits.cols))
-            z = cap_ * std::tanh(z / cap_);
+            z = gate_formulas::Cap(z, cap_);
         }
       });
-  return absl::OkStatus();
+}
+
+void RouterProjection::CapBackward(Context& context, ConstTensor logits,
+                                   Tensor grad_logits) const {
+  if (const DeviceKernels* device = KernelsOf(context))
+    return device->CapBackward(context, cap_, logits, grad_logits);
+  for (int64_t token = 0; token < logits.rows; ++token) {
+    for (int64_t e = 0; e < logits.cols; ++e) {
+      grad_logits.Row(token)[e] *=
+          gate_formulas::CapSlope(logits.Row(token)[e], cap_);
+    }
+  }
 }
 
 absl::Status RouterProjection::Backward(Context& context, ConstTensor x,
                                         ConstTensor logits, Tensor grad_logits,
                                         Tensor grad_x,
                                         Gradients& gradients) const {
-  for (int64_t token = 0; cap_ != 0 && token < x.rows; ++token) {
-    for (int64_t e = 0; e < logits.cols; ++e) {
-      const float tanh = logits.Row(token)[e] / cap_;
-      grad_logits.Row(token)[e] *= 1 - tanh * tanh;
-    }
-  }
+  if (cap_ != 0) CapBackward(context, logits, grad_logits);
   const Arena::Scope scope(context.scratch());
   const Plan dense = Plan::Dense(x.rows, context.scratch());
   if (input_scale_ == nullptr) {
     return backend_.ProjectBackward(context, dense, x, linear_, grad_logits,
                                     grad_x, gradients);
   }
-  const Tensor grad_normalized =
-      context.scratch().AllocateTensor(DType::kF32, x.rows, x.cols);
-  FillWithZeros(context, grad_normalized);
+  const Tensor grad_normalized = ScratchZeros(context, x.rows, x.cols);
   MOE_RETURN_IF_ERROR(
       backend_.ProjectBackward(context, dense, Normalize(context, x), linear_,
                                grad_logits, grad_normalized, gradients));
@@ -89,7 +101,7 @@ float RouterProjection::LoadUnitRow(ConstTensor x, int64_t token,
   ConvertRow(x.type, x.At(token), DType::kF32, row.data(), x.cols);
   const float squares = Dot(DType::kF32, row.data(), row);
   const float factor =
-      1 / std::sqrt(squares + static_cast<float>(x.cols) * norm_epsilon_);
+      gate_formulas::NormFactor(squares, x.cols, norm_epsilon_);
   for (float& value : row) value *= factor;
   return factor;
 }
@@ -98,7 +110,11 @@ ConstTensor RouterProjection::Normalize(Context& context, ConstTensor x) const {
   if (input_scale_ == nullptr) return x;
   const Tensor normalized =
       context.scratch().AllocateTensor(DType::kF32, x.rows, x.cols);
-  const std::span<const float> scale = input_scale_->values();
+  const std::span<const float> scale = input_scale_->values(context);
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    device->Normalize(context, {scale, norm_epsilon_}, x, normalized);
+    return normalized;
+  }
   context.ForRanges(
       x.rows, x.cols, [&](int64_t begin, int64_t end, int /*worker*/) {
         for (int64_t token = begin; token < end; ++token) {
@@ -112,11 +128,17 @@ ConstTensor RouterProjection::Normalize(Context& context, ConstTensor x) const {
 
 // On one thread, which keeps the scale's sum over tokens in order.
 void RouterProjection::NormalizeBackward(Context& context, ConstTensor x,
-                                         ConstTensor grad_normalized,
-                                         Tensor grad_x,
+                                         Tensor grad_normalized, Tensor grad_x,
                                          Gradients& gradients) const {
-  const std::span<const float> scale = input_scale_->values();
-  const std::span<float> grad_scale = gradients.Of(*input_scale_);
+  const std::span<const float> scale = input_scale_->values(context);
+  const std::span<float> grad_scale = gradients.Of(*input_scale_, context);
+  if (const DeviceKernels* device = KernelsOf(context)) {
+    device->NormalizeBackward(context, {scale, norm_epsilon_}, x,
+                              grad_normalized, grad_x);
+    if (grad_scale.empty()) return;
+    return device->SumGroups(context, Plan::Dense(x.rows, context.scratch()),
+                             grad_normalized, {grad_scale.data(), 1, x.cols});
+  }
   const std::span<float> unit = context.scratch().Allocate<float>(x.cols);
   const std::span<float> grad_unit = context.scratch().Allocate<float>(x.cols);
   for (int64_t token = 0; token < x.rows; ++token) {

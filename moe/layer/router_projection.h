@@ -44,11 +44,14 @@ class RouterProjection {
   bool HasTrackedParameter(const Gradients& gradients) const;
 
  private:
+  void Cap(Context& context, Tensor logits) const;
+  void CapBackward(Context& context, ConstTensor logits,
+                   Tensor grad_logits) const;
   // norm(x) = x / sqrt(sum of squares + H * epsilon) * scale, in scratch
   // memory.
   ConstTensor Normalize(Context& context, ConstTensor x) const;
   void NormalizeBackward(Context& context, ConstTensor x,
-                         ConstTensor grad_normalized, Tensor grad_x,
+                         Tensor grad_normalized, Tensor grad_x,
                          Gradients& gradients) const;
   // Stores token t of `x` as f32, divided by its root; returns 1 / root.
   float LoadUnitRow(ConstTensor x, int64_t token, std::span<float> row) const;

@@ -1,7 +1,10 @@
-// The numbers that one AdamW step needs. moe/math/adamw.inc applies them.
+// The numbers and arrays that one AdamW step needs. moe/math/adamw.inc applies
+// them.
 
 #ifndef MOE_MATH_ADAMW_H_
 #define MOE_MATH_ADAMW_H_
+
+#include <cstdint>
 
 namespace moe {
 
@@ -15,6 +18,18 @@ struct AdamWStep {
   // Both bias corrections are folded into these two.
   float step_size;
   float epsilon;
+};
+
+struct AdamWArrays {
+  AdamWArrays operator+(int64_t offset) const {
+    return {gradient + offset, weights + offset, first_moment + offset,
+            second_moment + offset};
+  }
+
+  const float* gradient;
+  float* weights;
+  float* first_moment;
+  float* second_moment;
 };
 
 }  // namespace moe

@@ -1,46 +1,31 @@
 #include "moe/parallel/dispatch.h"
 
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory>
 #include <span>
 #include <utility>
 
 #include "moe/base/status.h"
+#include "moe/device/transfer.h"
 #include "moe/expert_options/rows.h"
 #include "moe/parallel/itinerary.h"
+#include "moe/parallel/sides.h"
 
 namespace moe {
 namespace {
 
-// With no gaps between the rows, as a parcel needs them.
-Tensor NewRows(Arena& arena, DType type, int64_t rows, int64_t cols) {
-  return {arena.Allocate<std::byte>(rows * cols * SizeOf(type)).data(), type,
-          rows, cols, cols};
-}
+// Gives back the scratch memory of both sides.
+struct PassScope {
+  explicit PassScope(Context& context)
+      : host(context.host().scratch()), own(context.scratch()) {}
+
+  Arena::Scope host;
+  Arena::Scope own;
+};
 
 Tensor NewSums(Context& context, int64_t rows, int64_t cols) {
-  return Zeroed(context, NewRows(context.scratch(), DType::kF32, rows, cols));
-}
-
-void Gather(Context& context, Picked<ConstTensor> from, Tensor to) {
-  context.ForRanges(to.rows, to.cols, [&](int64_t begin, int64_t end, int) {
-    for (int64_t i = begin; i < end; ++i)
-      std::memcpy(to.At(i), from.At(i), to.cols * SizeOf(to.type));
-  });
-}
-
-Tensor Gathered(Context& context, ConstTensor from,
-                std::span<const int32_t> rows) {
-  const Tensor to =
-      NewRows(context.scratch(), from.type, std::ssize(rows), from.cols);
-  Gather(context, {from, rows}, to);
-  return to;
-}
-
-Tensor AsColumn(std::span<float> values) {
-  return {values.data(), std::ssize(values), 1};
+  return FillWithZeros(context,
+                       NewRows(context.scratch(), DType::kF32, rows, cols));
 }
 
 class Dispatch final : public Expert {
@@ -52,72 +37,62 @@ class Dispatch final : public Expert {
         each_row_(partition.parallelism.combine == Combine::kRows),
         weighs_at_home_(each_row_ && weighs_output) {}
 
+  bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
+
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const override {
-    Arena& scratch = context.scratch();
-    const Arena::Scope scope(scratch);
+    const PassScope scope(context);
+    MOE_ASSIGN_OR_RETURN(const Itinerary itinerary,
+                         Agree(context, plan, x.rows, {x.type}));
     MOE_ASSIGN_OR_RETURN(
-        const Itinerary itinerary,
-        Itinerary::Agree(partition_, plan, x.rows, {x.type}, scratch));
-    MOE_ASSIGN_OR_RETURN(const Tensor inputs,
-                         SendOut(context, itinerary, x,
-                                 saved != nullptr ? saved->arena() : scratch));
+        const Tensor inputs,
+        SendOut(context, itinerary, x,
+                saved != nullptr ? saved->arena() : context.scratch()));
     if (saved != nullptr) {
       const Visit visit = {inputs, itinerary.occasion};
-      std::memcpy(saved->Add(this, DType::kF32, 1, sizeof visit / 4).data,
-                  &visit, sizeof visit);
+      const Tensor kept = saved->Add(this, DType::kF32, 1, sizeof visit / 4);
+      CopyBytes(context, &visit, kept.data, sizeof visit);
     }
-    Plan own = OwnPlan(itinerary);
-    // One process rounds a product and its addition once, together.
-    if (weighs_at_home_) own.weights = {};
+    const Plan own = OwnPlan(context, itinerary, inputs.rows);
     const Tensor outputs = NewSums(context, inputs.rows, x.cols);
-    MOE_RETURN_IF_ERROR(inner_->Forward(context, own, inputs, outputs, saved));
-    return BringHome(context, itinerary, outputs, plan,
-                     weighs_at_home_ ? plan.weights : std::span<const float>(),
-                     y);
+    // One process rounds a product and its addition once, together.
+    MOE_RETURN_IF_ERROR(
+        inner_->Forward(context, weighs_at_home_ ? own.Unweighted() : own,
+                        inputs, outputs, saved));
+    return BringHome(context, itinerary, outputs,
+                     weighs_at_home_ ? plan : plan.Unweighted(), y);
   }
 
   absl::Status Backward(Context& context, const Plan& plan, ConstTensor x,
                         const SavedTensors& saved, ConstTensor grad_y,
                         Tensor grad_x, std::span<float> grad_weights,
                         Gradients& gradients) const override {
-    Arena& scratch = context.scratch();
-    const Arena::Scope scope(scratch);
+    const PassScope scope(context);
     Visit visit;
-    std::memcpy(&visit, saved.Get(this).data, sizeof visit);
-    // Agreeing again costs less than a hundredth of what the rows do.
-    MOE_ASSIGN_OR_RETURN(
-        const Itinerary itinerary,
-        Itinerary::Agree(partition_, plan, x.rows,
-                         {grad_y.type, visit.occasion, grad_x.present(),
-                          !grad_weights.empty()},
-                         scratch));
+    CopyBytes(context, saved.Get(this).data, &visit, sizeof visit);
+    // Agreeing again costs little beside the rows, and checks the ranks.
+    MOE_ASSIGN_OR_RETURN(const Itinerary itinerary,
+                         Agree(context, plan, x.rows,
+                               {grad_y.type, visit.occasion, grad_x.present(),
+                                !grad_weights.empty()}));
     const Terms& wanted = itinerary.terms;
-    MOE_ASSIGN_OR_RETURN(const Tensor grad_outputs,
-                         SendOut(context, itinerary, grad_y, scratch));
-    const Plan own = OwnPlan(itinerary);
+    MOE_ASSIGN_OR_RETURN(
+        const Tensor grad_outputs,
+        SendOut(context, itinerary, grad_y, context.scratch()));
     const Tensor grad_inputs = wanted.input_gradient
-                                   ? NewSums(context, visit.inputs.rows, x.cols)
+                                   ? NewSums(context, grad_outputs.rows, x.cols)
                                    : Tensor();
-    const auto grad_own_weights =
-        scratch.Allocate<float>(wanted.weight_gradient ? own.rows() : 0);
-    MOE_RETURN_IF_ERROR(inner_->Backward(context, own, visit.inputs, saved,
-                                         grad_outputs, grad_inputs,
-                                         grad_own_weights, gradients));
+    const auto grad_own_weights = context.scratch().Allocate<float>(
+        wanted.weight_gradient ? itinerary.plan.rows() : 0);
+    MOE_RETURN_IF_ERROR(inner_->Backward(
+        context, OwnPlan(context, itinerary, grad_outputs.rows), visit.inputs,
+        saved, grad_outputs, grad_inputs, grad_own_weights, gradients));
     if (wanted.input_gradient) {
-      MOE_RETURN_IF_ERROR(
-          BringHome(context, itinerary, grad_inputs, plan, {}, grad_x));
+      MOE_RETURN_IF_ERROR(BringHome(context, itinerary, grad_inputs,
+                                    plan.Unweighted(), grad_x));
     }
     if (!wanted.weight_gradient) return absl::OkStatus();
-    MOE_ASSIGN_OR_RETURN(const Tensor returned,
-                         Move(context, {"returning the weights' gradients"},
-                              itinerary.tickets.Reversed(),
-                              Gathered(context, AsColumn(grad_own_weights),
-                                       itinerary.own_row_of_ticket),
-                              scratch));
-    Gather(context, {returned, itinerary.ticket_of_plan_row},
-           AsColumn(grad_weights));
-    return absl::OkStatus();
+    return BringWeightsHome(context, itinerary, grad_own_weights, grad_weights);
   }
 
  private:
@@ -127,59 +102,85 @@ class Dispatch final : public Expert {
     int64_t occasion;
   };
 
-  // If each row is to be returned, every ticket is a token of its own.
-  Plan OwnPlan(const Itinerary& itinerary) const {
-    Plan plan = itinerary.plan;
-    if (each_row_) plan.tokens = itinerary.ticket_of_own_row;
-    return plan;
+  absl::StatusOr<Itinerary> Agree(Context& context, const Plan& plan,
+                                  int64_t tokens, Terms terms) const {
+    if (context.stream() != nullptr && context.stream()->Capturing()) {
+      return absl::FailedPreconditionError(
+          "a layer on ranks waits for its counts, so no graph can record it");
+    }
+    return Itinerary::Agree(partition_, DownloadPlan(context, plan), tokens,
+                            terms, context.host().scratch());
   }
 
-  // Returns the rows that arrive, in memory from `arena`.
-  absl::StatusOr<Tensor> Move(Context& /*context*/, Purpose purpose,
-                              const Traffic& traffic, ConstTensor rows,
-                              Arena& arena) const {
-    const Tensor arrived =
-        NewRows(arena, rows.type, traffic.total_received(), rows.cols);
-    MOE_RETURN_IF_ERROR(partition_.ranks().Exchange(
-        purpose, {rows.data, traffic.sent, arrived.data, traffic.received,
-                  rows.cols * SizeOf(rows.type)}));
-    return arrived;
+  // If each row is to be returned, every ticket is a token of its own.
+  Plan OwnPlan(Context& context, const Itinerary& itinerary,
+               int64_t tokens) const {
+    Plan plan = itinerary.plan;
+    if (each_row_) plan.tokens = itinerary.ticket_of_own_row;
+    return UploadPlan(context, plan, tokens);
   }
 
   // Returns a row for each token of OwnPlan, in memory from `keep`.
   absl::StatusOr<Tensor> SendOut(Context& context, const Itinerary& itinerary,
                                  ConstTensor rows, Arena& keep) const {
+    Arena& scratch = context.scratch();
     MOE_ASSIGN_OR_RETURN(
         const Tensor arrived,
-        Move(context, {"sending rows"}, itinerary.rows,
-             Gathered(context, rows, itinerary.token_of_sent_row),
-             each_row_ ? context.scratch() : keep));
+        ExchangeRows(
+            context, partition_.ranks(), {"sending rows"}, itinerary.rows,
+            PickRows(context, rows, itinerary.token_of_sent_row, scratch),
+            each_row_ ? scratch : keep));
     if (!each_row_) return arrived;
-    const Tensor copies =
-        NewRows(keep, rows.type, itinerary.plan.rows(), rows.cols);
-    Gather(context, {arrived, itinerary.received_row_of_ticket}, copies);
-    return copies;
+    return PickRows(context, arrived, itinerary.received_row_of_ticket, keep);
   }
 
   // Adds `results`, one for each token of OwnPlan, to the `sums` of the tokens
-  // that they came from. `sums` may be absent on a rank that does not want
-  // them.
+  // that they came from. `sums` is absent on a rank that does not want them.
   absl::Status BringHome(Context& context, const Itinerary& itinerary,
                          ConstTensor results, const Plan& plan,
-                         std::span<const float> weights, Tensor sums) const {
+                         Tensor sums) const {
     MOE_ASSIGN_OR_RETURN(
         const Tensor returned,
-        Move(context, {"returning rows"},
-             (each_row_ ? itinerary.tickets : itinerary.rows).Reversed(),
-             results, context.scratch()));
-    if (!sums.present()) return absl::OkStatus();
+        ExchangeRows(
+            context, partition_.ranks(), {"returning rows"},
+            (each_row_ ? itinerary.tickets : itinerary.rows).Reversed(),
+            results, context.scratch()));
+    if (!sums.present() || returned.rows == 0) return absl::OkStatus();
     if (each_row_) {
-      AddRows(context, returned.rows, {returned, itinerary.ticket_of_plan_row},
-              weights, {sums, plan.tokens});
+      SumRows(context, plan,
+              PickRows(context, returned, itinerary.ticket_of_plan_row,
+                       context.scratch()),
+              By::kRow, sums);
     } else {
-      AddRows(context, returned.rows, {returned}, {},
-              {sums, itinerary.token_of_sent_row});
+      const int64_t offsets[] = {0, returned.rows};
+      SumRows(context,
+              UploadPlan(context, {offsets, itinerary.token_of_sent_row},
+                         sums.rows),
+              returned, By::kRow, sums);
     }
+    return absl::OkStatus();
+  }
+
+  // They are few, so they go by the host.
+  absl::Status BringWeightsHome(Context& context, const Itinerary& itinerary,
+                                std::span<const float> by_own_row,
+                                std::span<float> by_plan_row) const {
+    Context& host = context.host();
+    Arena& scratch = host.scratch();
+    const ConstTensor column(Download(context, by_own_row, scratch).data(),
+                             std::ssize(by_own_row), 1);
+    MOE_ASSIGN_OR_RETURN(
+        const Tensor returned,
+        ExchangeRows(
+            host, partition_.ranks(), {"returning the weights' gradients"},
+            itinerary.tickets.Reversed(),
+            PickRows(host, column, itinerary.own_row_of_ticket, scratch),
+            scratch));
+    if (by_plan_row.empty()) return absl::OkStatus();
+    CopyBytes(
+        context,
+        PickRows(host, returned, itinerary.ticket_of_plan_row, scratch).data,
+        by_plan_row.data(), returned.rows * SizeOf(DType::kF32));
     return absl::OkStatus();
   }
 

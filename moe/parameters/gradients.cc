@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -18,7 +19,10 @@ void Gradients::Track(const Parameter& parameter, float* memory) {
   std::erase_if(entries_, [&](const Entry& entry) {
     return entry.parameter == &parameter;
   });
-  entries_.push_back({&parameter, memory});
+  entries_.push_back(
+      {&parameter,
+       std::make_unique<Mirror>(parameter.spec().size() * SizeOf(DType::kF32),
+                                parameter.device(), memory)});
 }
 
 bool Gradients::Tracks(const Parameter* parameter) const {
@@ -38,13 +42,26 @@ std::span<float> Gradients::Of(const Parameter& parameter) {
   return values;
 }
 
-Gradients::Sink Gradients::Open(const Parameter& parameter) {
+std::span<float> Gradients::Of(const Parameter& parameter,
+                               const Context& context) {
+  if (context.device() == nullptr || !Tracks(&parameter)) return Of(parameter);
+  const Sink sink = Open(parameter, Side::kDevice);
+  const int64_t size = parameter.spec().size();
+  if (sink.overwrite) context.stream()->FillWithZeros({sink.values, 1, size});
+  return {sink.values, static_cast<size_t>(size)};
+}
+
+Gradients::Sink Gradients::Open(const Parameter& parameter, Side side) {
   Entry& entry = *std::ranges::find(entries_, &parameter, &Entry::parameter);
-  if (entry.values == nullptr) {
-    entry.owned = Buffer(parameter.spec().size() * SizeOf(DType::kF32));
-    entry.values = entry.owned.As<float>();
+  void* values = entry.values->On(
+      side, entry.zero ? Mirror::Use::kOverwrite : Mirror::Use::kUpdate);
+  return {static_cast<float*>(values), std::exchange(entry.zero, false)};
+}
+
+void Gradients::Settle() {
+  for (Entry& entry : entries_) {
+    if (!entry.zero) entry.values->Settle();
   }
-  return {entry.values, std::exchange(entry.zero, false)};
 }
 
 }  // namespace moe

@@ -1,15 +1,19 @@
 // The f32 gradients of chosen parameters, each in its parameter's row-major
 // shape. Backward adds to them. A parameter that is not tracked is frozen: it
 // costs no memory and no time. For one thread at a time.
+//
+// The gradients of a layer on a device stay there until the host asks for them.
 
 #ifndef MOE_PARAMETERS_GRADIENTS_H_
 #define MOE_PARAMETERS_GRADIENTS_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "moe/base/buffer.h"
+#include "moe/base/context.h"
+#include "moe/base/mirror.h"
 #include "moe/parameters/parameter.h"
 #include "moe/parameters/parameter_set.h"
 
@@ -30,7 +34,8 @@ class Gradients {
   explicit Gradients(const ParameterSet& parameters);
 
   // Starts at zero. The gradient lives in `memory` if that is given: it then
-  // has spec().size() elements and outlives its use here.
+  // has spec().size() elements and outlives its use here. It may be main
+  // memory, or that of the layer's device.
   void Track(const Parameter& parameter, float* memory = nullptr);
 
   // Null is never tracked.
@@ -39,17 +44,22 @@ class Gradients {
   // Takes no time: the next backward overwrites instead of adding.
   void Zero();
 
-  // The gradient so far, or an empty span for a frozen parameter.
+  // The gradient so far, in main memory, or an empty span for a frozen
+  // parameter. After a backward pass on a device, ask again.
   std::span<float> Of(const Parameter& parameter);
+  // The same on the context's side.
+  std::span<float> Of(const Parameter& parameter, const Context& context);
 
   // For backends, which save a pass by overwriting. `parameter` is tracked.
-  Sink Open(const Parameter& parameter);
+  Sink Open(const Parameter& parameter, Side side = Side::kHost);
+
+  // Brings the memory that was given to Track up to date. Backward does so.
+  void Settle();
 
  private:
   struct Entry {
     const Parameter* parameter;
-    float* values;
-    Buffer owned;
+    std::unique_ptr<Mirror> values;
     bool zero = true;
   };
 

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "moe/base/status.h"
+
 namespace moe {
 
 void HostParameter::ReadEncoded(RowRange range, uint32_t* words) const {
@@ -15,13 +17,23 @@ void HostParameter::ReadEncoded(RowRange range, uint32_t* words) const {
 absl::Status HostParameter::Store(Context& context, EncodedRows source) {
   if (words_.bytes() == 0) words_ = Buffer(spec().bytes());
   const int64_t ranges = CeilDiv(spec().rows(), kMostRowsAtOnce);
-  return context.TryTasks(
-      spec().groups() * ranges, [&](int64_t task, int worker) {
+  MOE_RETURN_IF_ERROR(
+      context.TryTasks(spec().groups() * ranges, [&](int64_t task, int worker) {
         const int64_t first = task % ranges * kMostRowsAtOnce;
         const RowRange range{task / ranges, first,
                              std::min(kMostRowsAtOnce, spec().rows() - first)};
         return source(range, Start(range), worker);
-      });
+      }));
+  Publish();
+  return absl::OkStatus();
+}
+
+void HostParameter::Publish() {
+  if (device() == nullptr) return;
+  if (device_words_.bytes() == 0)
+    device_words_ = Buffer(spec().bytes(), device());
+  device()->Transfer(words_.As<void>(), device_words_.As<void>(),
+                     spec().bytes());
 }
 
 uint32_t* HostParameter::Start(RowRange range) const {

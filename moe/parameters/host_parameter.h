@@ -1,5 +1,6 @@
 // A parameter stored as plain rows in main memory: biases, buffers, and the
-// matrices of a backend that does not pack.
+// matrices of a backend that does not pack. If its layer runs on a device, each
+// write is copied there too.
 
 #ifndef MOE_PARAMETERS_HOST_PARAMETER_H_
 #define MOE_PARAMETERS_HOST_PARAMETER_H_
@@ -25,6 +26,14 @@ class HostParameter final : public Parameter {
     return {words_.As<float>(), static_cast<size_t>(spec().size())};
   }
 
+  // The values on the context's side.
+  std::span<const float> values(const Context& context) const {
+    const Buffer& words = context.device() == nullptr ? words_ : device_words_;
+    return {words.As<float>(), static_cast<size_t>(spec().size())};
+  }
+  // Copies a change that was made in place to the device, if there is one.
+  void Publish();
+
   void ReadEncoded(RowRange range, uint32_t* words) const override;
 
  private:
@@ -32,6 +41,7 @@ class HostParameter final : public Parameter {
   uint32_t* Start(RowRange range) const;
 
   Buffer words_;
+  Buffer device_words_;
 };
 
 }  // namespace moe

@@ -80,6 +80,11 @@ class Parameter {
 
   const ParameterSpec& spec() const { return spec_; }
 
+  // The device that the parameter's layer runs on, or null.
+  Device* device() const { return device_; }
+  // Whether the values are only there, and so are updated there.
+  virtual bool LivesOnDevice() const { return false; }
+
   // Counts writes.
   int64_t version() const { return version_; }
 
@@ -99,13 +104,18 @@ class Parameter {
   // All the values, in row-major order.
   std::vector<float> ToFloats() const;
 
+ protected:
+  // For a write that does not go through Store.
+  void CountWrite() { ++version_; }
+
  private:
-  friend class ParameterSet;  // Sets `held`.
+  friend class ParameterSet;  // Sets `held` and the device.
 
   virtual absl::Status Store(Context& context, EncodedRows source) = 0;
 
   ParameterSpec spec_;
   int64_t version_ = 0;
+  Device* device_ = nullptr;
 };
 
 }  // namespace moe

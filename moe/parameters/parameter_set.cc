@@ -29,6 +29,10 @@ HostParameter* ParameterSet::AddHost(ParameterSpec spec) {
       Add(std::make_unique<HostParameter>(std::move(spec))));
 }
 
+void ParameterSet::PlaceOn(Device* device) {
+  for (const auto& parameter : parameters_) parameter->device_ = device;
+}
+
 absl::StatusOr<int64_t> ParameterSet::IndexOf(std::string_view name) const {
   for (int64_t i = 0; i < size(); ++i) {
     if (parameters_[i]->spec().name == name) return i;

@@ -34,6 +34,9 @@ class ParameterSet {
   Parameter* Add(std::unique_ptr<Parameter> parameter);
   HostParameter* AddHost(ParameterSpec spec);
 
+  // Says which device will compute with them all. Before the first write.
+  void PlaceOn(Device* device);
+
   int64_t size() const { return std::ssize(parameters_); }
   Parameter& operator[](int64_t index) { return *parameters_[index]; }
   const Parameter& operator[](int64_t index) const {

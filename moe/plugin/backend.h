@@ -5,6 +5,9 @@
 // layer has checked all shapes. Results have the same bits for any number of
 // threads. Operations are const and may run concurrently, each with its own
 // context, whose scratch memory they leave as they found it.
+//
+// A backend that runs on a device gets that device's context, and tensors and
+// plans in its memory. It queues its work and does not wait.
 
 #ifndef MOE_PLUGIN_BACKEND_H_
 #define MOE_PLUGIN_BACKEND_H_
@@ -15,6 +18,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
 #include "moe/config/options.h"
@@ -42,6 +46,10 @@ class Backend {
   };
 
   virtual ~Backend() = default;
+
+  // The device to run on, or null for the host. Called once, before any matrix
+  // is written, and not at all for a layer that is only described.
+  virtual absl::StatusOr<Device*> OpenDevice() const { return nullptr; }
 
   // Storage for a matrix that the operations below will multiply by.
   virtual std::unique_ptr<Parameter> NewMatrix(ParameterSpec spec) const = 0;

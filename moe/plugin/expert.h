@@ -56,6 +56,10 @@ class Expert {
 
   virtual ~Expert() = default;
 
+  // Whether it leaves all work on tensors and plans to the backend and to
+  // moe/expert_options/rows.h. Otherwise a backend on a device is refused.
+  virtual bool RunsOnDevices() const { return false; }
+
   // y[t] += w * expert_e(x[t]) for each row of `plan`. `y` is f32. If `saved`
   // is not null, Backward will follow.
   virtual absl::Status Forward(Context& context, const Plan& plan,

@@ -55,12 +55,21 @@ class Registry {
     return Add(name, {summary, create}).ok();
   }
 
+  // For a plugin that this build leaves out: what Find() tells who asks for it.
+  bool ExplainAbsence(const std::string& name, const std::string& advice) {
+    const std::lock_guard lock(mutex_);
+    return absent_.try_emplace(name, advice).second;
+  }
+
   // An unknown name lists the valid ones.
   absl::StatusOr<Entry> Find(std::string_view name) const {
     {
       const std::lock_guard lock(mutex_);
       if (const auto found = entries_.find(name); found != entries_.end())
         return found->second;
+      if (const auto found = absent_.find(name); found != absent_.end()) {
+        return absl::FailedPreconditionError(found->second);
+      }
     }
     return absl::NotFoundError(UnknownName(Interface::kKind, name, Names()));
   }
@@ -77,6 +86,7 @@ class Registry {
  private:
   mutable std::mutex mutex_;
   std::map<std::string, absl::StatusOr<Entry>, std::less<>> entries_;
+  std::map<std::string, std::string, std::less<>> absent_;
 };
 
 }  // namespace moe

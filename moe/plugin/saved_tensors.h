@@ -31,8 +31,13 @@ class SavedTensors {
   void Clear() {
     tensors_.clear();
     arena_.Reset();
+    host_arena_.Reset();
   }
 
+  // Main memory, even if the tensors are on a device.
+  Arena& host_arena() {
+    return arena_.device() == nullptr ? arena_ : host_arena_;
+  }
   Arena& arena() { return arena_; }
   const Arena& arena() const { return arena_; }
 
@@ -40,6 +45,7 @@ class SavedTensors {
   using Entry = std::pair<const void*, Tensor>;
 
   Arena arena_;
+  Arena host_arena_;
   std::vector<Entry> tensors_;
 };
 

@@ -33,12 +33,31 @@ Plan Plan::FromRouting(const Routing& routing, int64_t expert_count,
 }
 
 Plan Plan::Dense(int64_t token_count, Arena& arena) {
+  if (arena.device() != nullptr) return {.device_rows = token_count};
   const std::span<int64_t> offsets = arena.Allocate<int64_t>(2);
   offsets[0] = 0;
   offsets[1] = token_count;
-  const std::span<int32_t> tokens = arena.Allocate<int32_t>(token_count);
-  std::iota(tokens.begin(), tokens.end(), 0);
-  return {offsets, tokens};
+  return Plan{offsets}.RowsAsTokens(arena);
+}
+
+Plan Plan::Groups(int64_t first, int64_t count) const {
+  Plan part = *this;
+  part.offsets = offsets.subspan(first, count + 1);
+  return part;
+}
+
+Plan Plan::Unweighted() const {
+  Plan plan = *this;
+  plan.weights = {};
+  return plan;
+}
+
+Plan Plan::RowsAsTokens(Arena& arena) const {
+  if (arena.device() != nullptr)
+    return {.offsets = offsets, .device_rows = rows()};
+  const std::span<int32_t> numbers = arena.Allocate<int32_t>(rows());
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return {offsets, numbers};
 }
 
 }  // namespace moe

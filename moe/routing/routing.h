@@ -49,6 +49,14 @@ struct Routing {
   std::span<const float> weights;    // [N]
 };
 
+// A view of a routing in a device's memory, as [T, slots] arrays. A slot whose
+// id is not that of an expert is unused.
+struct SlotRouting {
+  int64_t slots = 0;
+  std::span<const int32_t> experts;
+  std::span<const float> weights;
+};
+
 // A routing that owns its memory, such as a recording.
 struct OwnedRouting {
   OwnedRouting() = default;

@@ -6,8 +6,6 @@
 #include <limits>
 #include <span>
 
-#include "moe/base/random.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "moe/simd/quantize.cc"
 #include "hwy/foreach_target.h"
@@ -18,11 +16,9 @@ HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
 namespace {
 
-// Part of the stored formats: these must never change.
 alignas(64) constexpr std::array<float, kLongestRotation> kSigns = [] {
   std::array<float, kLongestRotation> signs{};
-  for (size_t i = 0; i < signs.size(); ++i)
-    signs[i] = RandomKey(0).Bits(i) >> 63 ? -1 : 1;
+  for (size_t i = 0; i < signs.size(); ++i) signs[i] = RotationSign(i);
   return signs;
 }();
 

@@ -7,10 +7,18 @@
 #include <cstdint>
 #include <span>
 
+#include "moe/base/random.h"
+
 namespace moe {
 
 inline constexpr int64_t kLongestRotation = 512;
 inline constexpr int64_t kShortestRotation = 64;
+
+// The sign of element `index` of a piece. Part of the stored formats: these
+// must never change.
+constexpr float RotationSign(uint64_t index) {
+  return RandomKey(0).Bits(index) >> 63 ? -1 : 1;
+}
 
 // Multiplies by a fixed orthogonal matrix (random signs, then Hadamard), which
 // spreads any outlier over its neighbours and leaves dot products as they

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,6 +16,8 @@
 #include "absl/strings/str_cat.h"
 #include "moe/base/names.h"
 #include "moe/base/status.h"
+#include "moe/device/kernels.h"
+#include "moe/device/transfer.h"
 #include "moe/parallel/partition.h"
 #include "moe/simd/rows.h"
 #include "moe/training/adamw_kernel.h"
@@ -91,6 +95,23 @@ double SumOfSquares(Context& context, std::span<const float> values) {
   return total;
 }
 
+double SumOfSquaresOnDevice(Context& context, std::span<const float> values) {
+  constexpr int64_t kShares = 1024;
+  const Arena::Scope scope(context.scratch());
+  const Arena::Scope host_scope(context.host().scratch());
+  const auto sums = context.scratch().Allocate<double>(
+      std::min(kShares, CeilDiv(std::ssize(values), kShares)));
+  KernelsOf(context)->SumSquares(context, values, sums);
+  const auto fetched =
+      Download<double>(context, sums, context.host().scratch());
+  return std::accumulate(fetched.begin(), fetched.end(), 0.0);
+}
+
+// The context of the side on which the parameter is stepped.
+Context& SideOf(const Parameter& parameter, Context& context) {
+  return context.On(parameter.LivesOnDevice() ? parameter.device() : nullptr);
+}
+
 }  // namespace
 
 absl::Status AdamWOptions::Check() const {
@@ -114,46 +135,74 @@ absl::Status AdamWOptions::Check() const {
   return absl::OkStatus();
 }
 
-float* AdamWState::Start(Array array) const {
-  return arrays_.As<float>() + ArrayOffset(parameter_->spec().size(), array);
+AdamWArrays AdamWState::Arrays(const float* gradient) const {
+  auto* all = static_cast<float*>(
+      arrays_->On(parameter_->LivesOnDevice() ? Side::kDevice : Side::kHost,
+                  Mirror::Use::kUpdate));
+  const int64_t size = parameter_->spec().size();
+  return {gradient,
+          has_master() ? all + ArrayOffset(size, kMasterWeights) : nullptr,
+          all + ArrayOffset(size, kFirstMoment),
+          all + ArrayOffset(size, kSecondMoment)};
 }
 
-std::span<float> AdamWState::View(Array array) const {
-  if (arrays_.bytes() == 0 || (array == kMasterWeights && !has_master()))
-    return {};
-  return {Start(array), static_cast<size_t>(parameter_->spec().size())};
+std::span<float> AdamWState::View(Array array, Mirror::Use use) const {
+  if (version_ < 0 || (array == kMasterWeights && !has_master())) return {};
+  const int64_t size = parameter_->spec().size();
+  return {static_cast<float*>(arrays_->On(Side::kHost, use)) +
+              ArrayOffset(size, array),
+          static_cast<size_t>(size)};
 }
 
 absl::Status AdamWState::Prepare(Context& context) {
   if (version_ == parameter_->version()) return absl::OkStatus();
-  const ParameterSpec& spec = parameter_->spec();
   MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
-    if (arrays_.bytes() == 0) {
+    if (arrays_ == nullptr) {
       const Array end = has_master() ? kArrays : kMasterWeights;
-      arrays_ = Buffer(ArrayOffset(spec.size(), end) * SizeOf(DType::kF32));
+      arrays_ = std::make_unique<Mirror>(
+          ArrayOffset(parameter_->spec().size(), end) * SizeOf(DType::kF32),
+          parameter_->device());
     }
-    const int64_t group_size = spec.rows() * spec.cols();
-    return context.TryTasks(spec.groups(), [&](int64_t group, int) {
-      const int64_t first = group * group_size;
-      if (steps_ == 0) {
-        std::fill_n(Start(kFirstMoment) + first, group_size, 0.0F);
-        std::fill_n(Start(kSecondMoment) + first, group_size, 0.0F);
-      }
-      if (has_master()) {
-        parameter_->ReadFloats({group, 0, spec.rows()},
-                               Start(kMasterWeights) + first);
-      }
-      return absl::OkStatus();
-    });
+    if (!parameter_->LivesOnDevice()) return PrepareOnHost(context);
+    PrepareOnDevice(SideOf(*parameter_, context));
+    return absl::OkStatus();
   }));
   version_ = parameter_->version();
   return absl::OkStatus();
+}
+
+absl::Status AdamWState::PrepareOnHost(Context& context) {
+  const ParameterSpec& spec = parameter_->spec();
+  const AdamWArrays arrays = Arrays(nullptr);
+  const int64_t group_size = spec.rows() * spec.cols();
+  return context.TryTasks(spec.groups(), [&](int64_t group, int) {
+    const int64_t first = group * group_size;
+    if (steps_ == 0) {
+      std::fill_n(arrays.first_moment + first, group_size, 0.0F);
+      std::fill_n(arrays.second_moment + first, group_size, 0.0F);
+    }
+    if (has_master())
+      parameter_->ReadFloats({group, 0, spec.rows()}, arrays.weights + first);
+    return absl::OkStatus();
+  });
+}
+
+void AdamWState::PrepareOnDevice(Context& context) {
+  const AdamWArrays arrays = Arrays(nullptr);
+  if (steps_ == 0) {
+    for (float* moment : {arrays.first_moment, arrays.second_moment}) {
+      FillWithZeros(context, {moment, 1, parameter_->spec().size()});
+    }
+  }
+  if (has_master())
+    KernelsOf(context)->Widen(context, *parameter_, arrays.weights);
 }
 
 absl::Status AdamWState::Step(Context& context, const AdamWOptions& options,
                               std::span<const float> gradient,
                               float gradient_scale) {
   const ParameterSpec& spec = parameter_->spec();
+  const AdamWArrays arrays = Arrays(gradient.data());
   const AdamWStep step = Coefficients(options, ++steps_, gradient_scale);
   const auto update = [&](RowRange range, DType type, void* rows) {
     const int64_t first =
@@ -162,14 +211,20 @@ absl::Status AdamWState::Step(Context& context, const AdamWOptions& options,
     // a second copy of them.
     if (!has_master())
       parameter_->ReadEncoded(range, static_cast<uint32_t*>(rows));
-    float* weights = has_master() ? Start(kMasterWeights) + first
-                                  : static_cast<float*>(rows);
+    float* weights =
+        has_master() ? arrays.weights + first : static_cast<float*>(rows);
     ApplyAdamW(step,
-               {&gradient[first], weights, Start(kFirstMoment) + first,
-                Start(kSecondMoment) + first},
+               {&gradient[first], weights, arrays.first_moment + first,
+                arrays.second_moment + first},
                range.count * spec.cols(), type, rows);
     return absl::OkStatus();
   };
+  if (parameter_->LivesOnDevice()) {
+    Context& device = SideOf(*parameter_, context);
+    KernelsOf(device)->StepAdamW(device, step, arrays, *parameter_);
+    version_ = parameter_->version();
+    return absl::OkStatus();
+  }
   // Rows of bf16 with no padding are stored by the update's own loop, as are
   // rows of f32. The others are encoded from f32 while they are in cache.
   if (spec.format.type == Format::Type::kBF16 && spec.cols() % 2 == 0) {
@@ -224,10 +279,21 @@ void AdamW::ZeroGradients() {
   gradient_scale_ = 1;
 }
 
+std::span<float> AdamW::GradientOf(const AdamWState& state, Context& context) {
+  return gradients_.Of(state.parameter(), SideOf(state.parameter(), context));
+}
+
+double AdamW::SquaresOf(const AdamWState& state, Context& context) {
+  Context& side = SideOf(state.parameter(), context);
+  const std::span<const float> gradient = GradientOf(state, side);
+  return side.device() == nullptr ? SumOfSquares(side, gradient)
+                                  : SumOfSquaresOnDevice(side, gradient);
+}
+
 double AdamW::SquaredGradientNorm(Context& context) {
   double total = 0;
   for (const AdamWState& state : states_) {
-    total += SumOfSquares(context, gradients_.Of(state.parameter()));
+    total += SquaresOf(state, context);
   }
   return total * gradient_scale_ * gradient_scale_;
 }
@@ -238,7 +304,7 @@ absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
   double held = 0;
   for (const AdamWState& state : states_) {
     (state.parameter().spec().held.empty() ? copied : held) +=
-        SumOfSquares(context, gradients_.Of(state.parameter()));
+        SquaresOf(state, context);
   }
   MOE_RETURN_IF_ERROR(
       partition_->ranks().Sum("the gradient's norm", std::span(&held, 1)));
@@ -251,10 +317,11 @@ absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
     // Memory is most likely to run out here, before any weight has changed.
     for (AdamWState& state : states_) {
       MOE_RETURN_IF_ERROR(state.Prepare(context));
+      GradientOf(state, context);
     }
     for (AdamWState& state : states_) {
       MOE_RETURN_IF_ERROR(state.Step(context, options,
-                                     gradients_.Of(state.parameter()),
+                                     GradientOf(state, context),
                                      static_cast<float>(gradient_scale_)));
     }
     ZeroGradients();

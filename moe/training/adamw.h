@@ -5,19 +5,23 @@
 //
 // An expert that got no token has a gradient of zero, and still decays and
 // moves with its momentum. For one thread at a time.
+//
+// A parameter that lives on a device is stepped there, on the context's stream.
 
 #ifndef MOE_TRAINING_ADAMW_H_
 #define MOE_TRAINING_ADAMW_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "moe/base/buffer.h"
 #include "moe/base/context.h"
+#include "moe/base/mirror.h"
+#include "moe/math/adamw.h"
 #include "moe/parameters/gradients.h"
 #include "moe/parameters/parameter.h"
 #include "moe/parameters/parameter_set.h"
@@ -35,7 +39,8 @@ struct AdamWOptions {
   double weight_decay = 0.01;
 };
 
-// What AdamW keeps for one parameter: f32 arrays of its shape.
+// What AdamW keeps for one parameter: f32 arrays of its shape. Those on a
+// device are copied to main memory when they are asked for.
 class AdamWState {
  public:
   enum Array : uint8_t { kFirstMoment, kSecondMoment, kMasterWeights, kArrays };
@@ -46,7 +51,9 @@ class AdamWState {
   int64_t steps() const { return steps_; }
   // Empty before the first step. An f32 parameter is its own master weights,
   // and that array stays empty.
-  std::span<const float> values(Array array) const { return View(array); }
+  std::span<const float> values(Array array) const {
+    return View(array, Mirror::Use::kRead);
+  }
   // False if there are none, or once somebody else has written the parameter.
   // The next step then starts from the parameter's values.
   bool master_is_current() const {
@@ -55,24 +62,29 @@ class AdamWState {
 
   // Allocates the arrays and brings the master weights up to date.
   absl::Status Prepare(Context& context);
-  // After Prepare().
+  // After Prepare(). `gradient` is on the side that the parameter lives on.
   absl::Status Step(Context& context, const AdamWOptions& options,
                     std::span<const float> gradient, float gradient_scale);
 
   // To resume: after Prepare(), set the steps and fill the arrays.
   void set_steps(int64_t steps) { steps_ = steps; }
-  std::span<float> mutable_values(Array array) { return View(array); }
+  std::span<float> mutable_values(Array array) {
+    return View(array, Mirror::Use::kUpdate);
+  }
 
  private:
   bool has_master() const {
     return parameter_->spec().format.type != Format::Type::kF32;
   }
-  float* Start(Array array) const;
+  // Where the arrays start on the parameter's side, to be changed.
+  AdamWArrays Arrays(const float* gradient) const;
+  absl::Status PrepareOnHost(Context& context);
+  void PrepareOnDevice(Context& context);
   // The array, or nothing if it is not kept.
-  std::span<float> View(Array array) const;
+  std::span<float> View(Array array, Mirror::Use use) const;
 
   Parameter* parameter_;
-  Buffer arrays_;
+  std::unique_ptr<Mirror> arrays_;
   int64_t steps_ = 0;
   int64_t version_ = -1;
 };
@@ -112,6 +124,10 @@ class AdamW {
 
  private:
   AdamW() = default;
+
+  // On the side that the parameter lives on.
+  std::span<float> GradientOf(const AdamWState& state, Context& context);
+  double SquaresOf(const AdamWState& state, Context& context);
 
   Gradients gradients_;
   std::vector<AdamWState> states_;

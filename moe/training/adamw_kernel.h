@@ -11,18 +11,6 @@
 
 namespace moe {
 
-struct AdamWArrays {
-  AdamWArrays operator+(int64_t offset) const {
-    return {gradient + offset, weights + offset, first_moment + offset,
-            second_moment + offset};
-  }
-
-  const float* gradient;
-  float* weights;
-  float* first_moment;
-  float* second_moment;
-};
-
 // Updates `count` values in place, and also stores the new weights at `copy`,
 // rounded to `copy_type`. An f32 copy may be the weights themselves.
 void ApplyAdamW(const AdamWStep& step, AdamWArrays arrays, int64_t count,

@@ -12,7 +12,7 @@
 namespace moe {
 
 Load::Load(int64_t experts, const Cache& cache)
-    : counts(cache.routing().Load(experts)), tokens(cache.logits().rows) {}
+    : counts(cache.routing().Load(experts)), tokens(cache.real_tokens()) {}
 
 Load& Load::operator+=(const Load& other) {
   for (size_t e = 0; e < counts.size(); ++e) counts[e] += other.counts[e];

@@ -1,0 +1,108 @@
+#include "moe/parallel/sides.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <span>
+
+#include "moe/base/status.h"
+#include "moe/device/transfer.h"
+#include "moe/expert_options/rows.h"
+
+namespace moe {
+namespace {
+
+int64_t BytesOf(ConstTensor rows) {
+  return rows.rows * rows.cols * SizeOf(rows.type);
+}
+
+}  // namespace
+
+Tensor NewRows(Arena& arena, DType type, int64_t rows, int64_t cols) {
+  return {arena.Allocate<std::byte>(rows * cols * SizeOf(type)).data(), type,
+          rows, cols, cols};
+}
+
+void CopyBytes(Context& context, const void* from, void* to, int64_t bytes) {
+  if (bytes == 0) return;
+  if (context.stream() != nullptr) {
+    context.stream()->Copy(from, to, bytes);
+  } else {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+Tensor PickRows(Context& context, ConstTensor from,
+                std::span<const int32_t> picks, Arena& arena) {
+  const Tensor to = NewRows(arena, from.type, std::ssize(picks), from.cols);
+  if (picks.empty()) return to;
+  const int64_t offsets[] = {0, to.rows};
+  const Plan plan = {
+      .offsets =
+          Upload(context, std::span<const int64_t>(offsets), context.scratch()),
+      .tokens = Upload(context, picks, context.scratch()),
+      .device_rows = context.device() == nullptr ? -1 : to.rows};
+  GatherRows(context, plan, from, to);
+  return to;
+}
+
+Plan DownloadPlan(Context& context, const Plan& plan) {
+  if (context.device() == nullptr) return plan;
+  Arena& arena = context.host().scratch();
+  Plan copy = Plan::Dense(plan.rows(), arena);
+  if (!plan.offsets.empty())
+    copy.offsets = Download(context, plan.offsets, arena);
+  if (!plan.tokens.empty()) copy.tokens = Download(context, plan.tokens, arena);
+  copy.weights = Download(context, plan.weights, arena);
+  return copy;
+}
+
+Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count) {
+  if (context.device() == nullptr) return plan;
+  // A device sums by token, so it also needs the rows of each.
+  Arena& host = context.host().scratch();
+  const auto starts = host.Allocate<int64_t>(token_count + 2);
+  std::ranges::fill(starts, 0);
+  for (const int32_t token : plan.tokens) ++starts[token + 2];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  const auto rows = host.Allocate<int64_t>(plan.rows());
+  for (int64_t row = 0; row < plan.rows(); ++row)
+    rows[starts[plan.tokens[row] + 1]++] = row;
+
+  Arena& arena = context.scratch();
+  return {.offsets = Upload(context, plan.offsets, arena),
+          .tokens = Upload(context, plan.tokens, arena),
+          .weights = Upload(context, plan.weights, arena),
+          .row_of_assignment = Upload<int64_t>(context, rows, arena),
+          .device_rows = plan.rows(),
+          .assignment_offsets =
+              Upload<int64_t>(context, starts.first(token_count + 1), arena)};
+}
+
+absl::StatusOr<Tensor> ExchangeRows(Context& context, Ranks& ranks,
+                                    Purpose purpose, const Traffic& traffic,
+                                    ConstTensor rows, Arena& arena) {
+  const Tensor arrived =
+      NewRows(arena, rows.type, traffic.total_received(), rows.cols);
+  const bool on_device = context.device() != nullptr;
+  if (on_device && !ranks.takes_device_memory()) {
+    Arena& host = context.host().scratch();
+    const Arena::Scope scope(host);
+    const Tensor staged = NewRows(host, rows.type, rows.rows, rows.cols);
+    CopyBytes(context, rows.data, staged.data, BytesOf(rows));
+    MOE_ASSIGN_OR_RETURN(
+        const Tensor received,
+        ExchangeRows(context.host(), ranks, purpose, traffic, staged, host));
+    CopyBytes(context, received.data, arrived.data, BytesOf(arrived));
+    return arrived;
+  }
+  if (on_device) context.stream()->Wait();
+  MOE_RETURN_IF_ERROR(ranks.Exchange(
+      purpose, {rows.data, traffic.sent, arrived.data, traffic.received,
+                rows.cols * SizeOf(rows.type), on_device}));
+  return arrived;
+}
+
+}  // namespace moe

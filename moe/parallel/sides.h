@@ -1,0 +1,40 @@
+// The steps of dispatch that differ between the host and a device. Rows are on
+// the context's side; lists of indices are in main memory.
+
+#ifndef MOE_PARALLEL_SIDES_H_
+#define MOE_PARALLEL_SIDES_H_
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "moe/base/context.h"
+#include "moe/parallel/itinerary.h"
+#include "moe/parallel/ranks.h"
+#include "moe/routing/plan.h"
+
+namespace moe {
+
+// With no gaps between the rows, as a parcel needs them.
+Tensor NewRows(Arena& arena, DType type, int64_t rows, int64_t cols);
+
+// Each address may be on either side.
+void CopyBytes(Context& context, const void* from, void* to, int64_t bytes);
+
+// NewRows, of which row i is row `picks[i]` of `from`.
+Tensor PickRows(Context& context, ConstTensor from,
+                std::span<const int32_t> picks, Arena& arena);
+
+// The groups, tokens and weights of a plan, in the scratch memory of the other
+// side. With the host's context both return `plan`.
+Plan DownloadPlan(Context& context, const Plan& plan);
+Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count);
+
+// `rows` have no gaps. Returns those that arrive, as NewRows.
+absl::StatusOr<Tensor> ExchangeRows(Context& context, Ranks& ranks,
+                                    Purpose purpose, const Traffic& traffic,
+                                    ConstTensor rows, Arena& arena);
+
+}  // namespace moe
+
+#endif  // MOE_PARALLEL_SIDES_H_
