@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,17 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 EXTENSION = "_core.abi3.so"
 # Not the C and C++ runtimes: a process has only one of each, and Python has chosen them.
 CARRIED = ("libabsl_", "libhwy", "libjsoncpp")
+# The packages whose code is in the wheel, by environment.
+LICENSED = {"deps": ("eigen", "jsoncpp", "libabseil", "libhwy"), "python": ("nanobind",)}
+# The first glibc whose systems have the C++ runtime of GCC 12. A test asks auditwheel.
+MANYLINUX = (2, 35)
+
+
+def platform_tag() -> str:
+    glibc = tuple(int(part) for part in platform.libc_ver()[1].split(".")[:2])
+    # An older system may have a newer runtime, as with conda, and must accept its own build.
+    system = "manylinux_{}_{}".format(*MANYLINUX) if glibc >= MANYLINUX else "linux"
+    return f"{system}_{platform.machine()}"
 
 
 class BazelHook(BuildHookInterface):
@@ -29,8 +41,9 @@ class BazelHook(BuildHookInterface):
             if first_build:
                 self.run("./bazelw", "clean", "--expunge")
         build_data["force_include"][str(self.staging)] = "moekit"
+        build_data["force_include"].update(self.licenses())
         build_data["pure_python"] = False
-        build_data["tag"] = f"cp312-abi3-linux_{platform.machine()}"
+        build_data["tag"] = f"cp312-abi3-{platform_tag()}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         shutil.rmtree(self.staging)
@@ -42,11 +55,24 @@ class BazelHook(BuildHookInterface):
             if name.startswith(CARRIED):
                 self.copy(Path(place.rpartition(" (")[0]), self.staging / "lib" / name, "$ORIGIN")
 
+    def licenses(self) -> Iterator[tuple[str, str]]:
+        """Each folder of texts, with its place in the wheel."""
+        for environment, packages in LICENSED.items():
+            prefix = self.prefix(environment)
+            for package in packages:
+                texts = prefix / "licenses" / package
+                if not texts.is_dir():
+                    raise RuntimeError(f"{texts} is missing: delete {prefix}, and build again")
+                yield str(texts), f"moekit-{self.metadata.version}.dist-info/licenses/{package}"
+
     def copy(self, source: Path, target: Path, search_path: str) -> None:
         target.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, target)
-        patchelf = Path(self.run("tools/env/ensure.sh", "python").strip(), "bin/patchelf")
+        patchelf = self.prefix("python") / "bin/patchelf"
         self.run(patchelf, "--force-rpath", "--set-rpath", search_path, target)
+
+    def prefix(self, environment: str) -> Path:
+        return Path(self.run("tools/env/ensure.sh", environment).strip())
 
     def run(self, *command: str | Path) -> str:
         return subprocess.check_output(command, cwd=self.root, text=True)

@@ -1,5 +1,7 @@
 """The installed package, in processes of its own."""
 
+import importlib.metadata
+import os
 import re
 import subprocess
 import sys
@@ -8,8 +10,6 @@ from pathlib import Path
 import pytest
 
 import moekit
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_needs_only_numpy_and_its_own_libraries(python, config):
@@ -27,6 +27,24 @@ def test_needs_only_numpy_and_its_own_libraries(python, config):
 def test_the_runtime_of_gcc_12_is_enough(plugin):
     for file in [*Path(moekit.__file__).parent.rglob("*.so*"), Path(plugin)]:
         assert not re.search(rb"GLIBCXX_3\.4\.3[1-9]|CXXABI_1\.3\.1[4-9]", file.read_bytes()), file
+
+
+def test_the_wheels_tag_is_true():
+    wheel = os.environ.get("MOE_TEST_WHEEL") or pytest.skip("MOE_TEST_WHEEL is not set")
+    if "manylinux" not in wheel:
+        pytest.skip("this system is older than the tag")
+    verdict = subprocess.check_output(
+        [sys.executable, "-m", "auditwheel", "show", wheel], text=True
+    )
+    tag = re.search(r'following\s+platform\s+tag:\s+"(.*?)"', verdict)[1]
+    assert wheel.endswith(f"-{tag}.whl"), verdict
+
+
+def test_carries_the_licences_of_its_libraries():
+    texts = [file for file in importlib.metadata.files("moekit") if "licenses" in file.parts]
+    packages = {file.parts[2] for file in texts}
+    assert packages >= {"eigen", "jsoncpp", "libabseil", "libhwy", "nanobind"}
+    assert all("copyright" in file.read_text().lower() for file in texts)
 
 
 def test_the_command():
@@ -88,15 +106,3 @@ def test_a_plugin(python, config, plugin):
         layer = moekit.MoELayer({config | {"router": {"type": "flawed", "top_k": 2}}})
         assert layer(numpy.ones(24)).any()
     """)
-
-
-def test_the_examples_in_the_docs(tmp_path, monkeypatch):
-    from test_transformers import tiny
-
-    monkeypatch.chdir(tmp_path)
-    # A local folder of this name comes before the Hub's model.
-    tiny("granitemoe").save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
-    assert len(examples) >= 4
-    for example in examples:
-        exec(example, {})

@@ -27,8 +27,19 @@ create() {
   touch "$prefix/.complete"
 }
 
+# The packages' licence texts are not installed, and the installer's cache may be cleaned.
+keep_licenses() {
+  local record texts
+  mkdir "$prefix/licenses"
+  for record in "$prefix"/conda-meta/*.json; do
+    texts=$(sed -nE 's/^ *"extracted_package_dir": "(.*)",?$/\1/p' "$record")/info/licenses
+    [[ ! -d $texts ]] || cp -r "$texts" "$prefix/licenses/$(basename "${record%-*-*}")"
+  done
+}
+
 mkdir -p "$cache"
 exec 9>"$prefix.flock"
 flock 9
 [[ -e $prefix/.complete ]] || create
+[[ -d $prefix/licenses ]] || keep_licenses
 echo "$prefix"
