@@ -85,9 +85,12 @@ struct Mxfp4Layout {
     const int group = i / static_cast<int>(kMxfp4Group);
     return E8M0ToFloat(block.side[group / 4] >> 8 * (group % 4) & 255);
   }
-  MOE_HOST_DEVICE static float Code(Block block, int i) {
+  MOE_HOST_DEVICE static uint32_t Nibble(Block block, int i) {
     constexpr CodeOrder kOrder = kMxfp4Order;
-    return E2M1::ToFloat(kOrder.ToPublished(block.codes[i / 8]) >> 4 * (i % 8));
+    return kOrder.ToPublished(block.codes[i / 8]) >> 4 * (i % 8) & 15;
+  }
+  MOE_HOST_DEVICE static float Code(Block block, int i) {
+    return E2M1::ToFloat(Nibble(block, i));
   }
 };
 

@@ -2,6 +2,7 @@
 // Their codes are kept, reordered within a word to suit the vector decoders.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -126,10 +127,21 @@ void EncodeMxfp4(std::span<float> values, BlockParts<uint32_t> block) {
   ImportMxfp4(1, std::ssize(values), block.codes, scales, block, 0);
 }
 
+// A CPU mispredicts the branches of E2M1::ToFloat, and a table has none.
+struct TabledMxfp4Layout : Mxfp4Layout {
+  static constexpr std::array<float, 16> kValues = [] {
+    std::array<float, 16> values{};
+    for (uint32_t code = 0; code < values.size(); ++code)
+      values[code] = E2M1::ToFloat(code);
+    return values;
+  }();
+  static float Code(Block block, int i) { return kValues[Nibble(block, i)]; }
+};
+
 }  // namespace
 
 const BlockCodec kMxfp4Codec = {
-    EncodeMxfp4, DecodeBlock<Mxfp4Layout, kMxfp4Group>, ImportMxfp4};
+    EncodeMxfp4, DecodeBlock<TabledMxfp4Layout, kMxfp4Group>, ImportMxfp4};
 const BlockCodec kFp8Codec = {EncodeFp8, DecodeBlock<Fp8Layout, 4>, kImportFp8};
 const BlockCodec kInt4GroupedCodec = {
     EncodeInt4Grouped, DecodeBlock<Int4GroupedLayout, 8>, kImportInt4Grouped};

@@ -28,7 +28,7 @@ void EncodeInt8(std::span<float> values, BlockParts<uint32_t> block) {
 
 // For a weight measured in units of two steps: its best code in each table.
 struct Int4Choice {
-  std::array<float, Codebook::kTables> squared_error;
+  std::array<int32_t, Codebook::kTables> squared_error;
   std::array<uint8_t, Codebook::kTables> code;
 };
 
@@ -43,8 +43,7 @@ constexpr std::array<Int4Choice, 256> kInt4Choices = [] {
     for (int table = 0; table < Codebook::kTables; ++table) {
       for (int code = 0; code < Codebook::kCodes; ++code) {
         const int value = kInt4Codebook.Value(table, code);
-        const auto error =
-            static_cast<float>((weight - value) * (weight - value));
+        const int error = (weight - value) * (weight - value);
         if (code > 0 && error >= choice.squared_error[table]) continue;
         choice.squared_error[table] = error;
         choice.code[table] = static_cast<uint8_t>(code);
@@ -56,13 +55,17 @@ constexpr std::array<Int4Choice, 256> kInt4Choices = [] {
 
 // The 16 weights that share a table are every fourth one from `units`.
 int BestTable(const uint8_t* units) {
-  std::array<float, Codebook::kTables> errors{};
+  std::array<int32_t, Codebook::kTables> errors{};
   for (int64_t i = 0; i < kInt4Run; i += 4) {
     for (int table = 0; table < Codebook::kTables; ++table) {
       errors[table] += kInt4Choices[units[i]].squared_error[table];
     }
   }
-  return static_cast<int>(std::ranges::min_element(errors) - errors.begin());
+  // With the table in the low bits, the search has no branch to mispredict.
+  int32_t best = INT32_MAX;
+  for (int table = 0; table < Codebook::kTables; ++table)
+    best = std::min(best, errors[table] * Codebook::kTables + table);
+  return best % Codebook::kTables;
 }
 
 // The step that gives the weights the spread that the tables were fitted to.
