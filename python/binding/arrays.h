@@ -66,6 +66,16 @@ nb::ndarray<nb::numpy> NewNumPy(std::vector<T> values,
           NewOwner(owner), nullptr,      nb::dtype<T>()};
 }
 
+// For large results, which threads can fill without one of them clearing it
+// first.
+template <typename T>
+nb::ndarray<nb::numpy> NewNumPy(Buffer values, std::span<const int64_t> shape) {
+  const std::vector<size_t> sizes(shape.begin(), shape.end());
+  auto* owner = new Buffer(std::move(values));
+  return {owner->As<T>(),  sizes.size(), sizes.data(),
+          NewOwner(owner), nullptr,      nb::dtype<T>()};
+}
+
 // Memory for NewCapsule, which takes it back when the array dies. Clearing new
 // pages for each step's gradients would take as long as computing them.
 Buffer NewResult(int64_t bytes);

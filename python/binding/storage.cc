@@ -122,15 +122,16 @@ auto ReadAll(Layer& self, const Parameter& parameter,
              const std::vector<int64_t>& shape) {
   const ParameterSpec& spec = parameter.spec();
   const int64_t group_size = spec.rows() * shape.back();
-  std::vector<T> values(spec.groups() * group_size);
+  Buffer values(spec.groups() * group_size * sizeof(T));
   {
     const Call call(self, Call::kRead);
     Check(call.context().TryTasks(spec.groups(), [&](int64_t group, int) {
-      (parameter.*read)({group, 0, spec.rows()}, &values[group * group_size]);
+      (parameter.*read)({group, 0, spec.rows()},
+                        values.As<T>() + group * group_size);
       return absl::OkStatus();
     }));
   }
-  return NewNumPy(std::move(values), shape);
+  return NewNumPy<T>(std::move(values), shape);
 }
 
 auto Read(Layer& self, const std::string& name, bool encoded) {

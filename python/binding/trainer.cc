@@ -1,5 +1,6 @@
 // Inference, and training with the layer's own Trainer.
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -125,14 +126,14 @@ auto Step(Layer& self, const std::map<std::string, double>& changes) {
 auto Gradient(Layer& self, const std::string& name) {
   const ParameterSpec& spec =
       Take(self.layer().parameters().Find(name))->spec();
-  std::vector<float> values;
+  Buffer values(spec.size() * SizeOf(DType::kF32));
   {
     const Call call(self, Call::kWrite);
     const std::span<float> gradient = Take(call.trainer().GradientOf(name));
     if (gradient.empty()) Check(Invalid(name, " is not being trained"));
-    values.assign(gradient.begin(), gradient.end());
+    std::ranges::copy(gradient, values.As<float>());
   }
-  return NewNumPy(std::move(values), spec.shape);
+  return NewNumPy<float>(std::move(values), spec.shape);
 }
 
 }  // namespace
