@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 from moekit import _registration
 from moekit._core import Load, load_plugin, routers
-from moekit._layer import MoELayer, Routing, StepReport
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from torch.nn import Module
+
+    from moekit._layer import MoELayer, Routing, StepReport
 
 __all__ = [
     "Load",
@@ -25,6 +26,18 @@ __all__ = [
 ]
 
 _registration.register_with_transformers()
+
+if not TYPE_CHECKING:
+    # Importing NumPy takes longer than most commands, which need none of it.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+        from moekit import _layer
+
+        return globals().setdefault(name, getattr(_layer, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 def accelerate[Model: Module](model: Model, weights: str | None = None) -> Model:

@@ -47,6 +47,13 @@ def test_carries_the_licences_of_its_libraries():
     assert all("copyright" in file.read_text().lower() for file in texts)
 
 
+def test_the_command_imports_no_numpy(python):
+    python("""
+        import sys, moekit.__main__
+        assert "numpy" not in sys.modules and "MoELayer" in dir(moekit)
+    """)
+
+
 def test_the_command():
     command = Path(sys.executable).parent / "moe"
     assert "softmax_top_k" in subprocess.check_output([command, "list"], text=True)
