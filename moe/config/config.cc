@@ -16,6 +16,7 @@ namespace moe {
 namespace {
 
 constexpr Bounds<int64_t> kWidths{1, kLargestWidth};
+constexpr int64_t kLargestConfig = 1 << 20;
 
 Format ReadFormat(Options& options, const Format& fallback) {
   const std::vector<std::string> names = Format::Names();
@@ -105,16 +106,17 @@ constexpr Section kSections[] = {{"experts", ReadExperts},
                                  {"backend", ReadBackend}};
 
 // A missing key is usually a mistyped one, so the keys beside it are named.
-absl::Status ExplainFailure(const Options& options) {
-  const bool missing =
-      options.status().message().find(" is not set") != std::string_view::npos;
-  if (!missing || options.Unread().empty()) return options.status();
-  std::string others;
-  for (const std::string& key : options.Unread().getMemberNames()) {
-    absl::StrAppend(&others, others.empty() ? "" : ", ", ToJsonText(key));
+absl::Status ExplainFailure(const Options& options, const Json::Value& given) {
+  const std::vector<std::string> others = options.Unread().getMemberNames();
+  if (others.empty()) return options.status();
+  for (const OptionInfo& option : options.declared()) {
+    if (!option.fallback.isNull() || !given[option.key].isNull()) continue;
+    Json::Value keys;
+    for (const std::string& key : others) keys.append(key);
+    return Invalid(options.status().message(), " (is ", option.key,
+                   " mistyped? The section also has ", Excerpt(keys), ")");
   }
-  return Invalid(options.status().message(),
-                 " (is it mistyped? The section also has ", others, ")");
+  return options.status();
 }
 
 void WriteFormat(const Format& format, const Format& fallback,
@@ -134,9 +136,10 @@ absl::StatusOr<LayerConfig> LayerConfig::FromJson(const Json::Value& json) {
       top.Int("seed", config.seed, "of the initial weights", {.min = 0});
   absl::Status sections;
   for (const Section& section : kSections) {
-    Options options(section.name, top.Any(section.name, ""));
+    const Json::Value given = top.Any(section.name, "");
+    Options options(section.name, given);
     section.read(options, config);
-    sections.Update(ExplainFailure(options));
+    sections.Update(ExplainFailure(options, given));
   }
   MOE_RETURN_IF_ERROR(top.Finish());
   MOE_RETURN_IF_ERROR(sections);
@@ -144,13 +147,14 @@ absl::StatusOr<LayerConfig> LayerConfig::FromJson(const Json::Value& json) {
 }
 
 absl::StatusOr<LayerConfig> LayerConfig::FromText(std::string_view text) {
-  MOE_ASSIGN_OR_RETURN(const Json::Value json, ParseJson(text));
+  MOE_ASSIGN_OR_RETURN(const Json::Value json, ParseJson(text, kLargestConfig));
   return FromJson(json);
 }
 
 absl::StatusOr<LayerConfig> LayerConfig::FromFile(
     const std::filesystem::path& path) {
-  MOE_ASSIGN_OR_RETURN(const Json::Value json, ReadJsonFile(path));
+  MOE_ASSIGN_OR_RETURN(const Json::Value json,
+                       ReadJsonFile(path, kLargestConfig));
   absl::StatusOr<LayerConfig> config = FromJson(json);
   MOE_RETURN_IF_ERROR(Within(path.string(), config.status()));
   return config;

@@ -1,13 +1,16 @@
 #include "moe/config/json.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "json/reader.h"
@@ -18,24 +21,88 @@ namespace moe {
 namespace {
 
 constexpr int kDeepestNesting = 64;
-// The shard index of a model with a trillion parameters takes about 20 MB.
-constexpr size_t kLargestFile = 256 << 20;
+// Each takes about 100 bytes once it is parsed, however short its text.
+constexpr int64_t kMostValues = 2'000'000;
+constexpr size_t kNone = std::string_view::npos;
 
-std::string OnOneLine(const std::string& text) {
-  return absl::StrJoin(
-      absl::StrSplit(text, absl::ByAnyChar("*\r\n "), absl::SkipEmpty()), " ");
+std::string Shortened(const std::string& text, size_t longest) {
+  if (text.size() <= longest) return text;
+  // Not within a character.
+  while (longest > 0 && (text[longest] & 0xC0) == 0x80) --longest;
+  return text.substr(0, longest) + "...";
 }
 
-absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
+absl::Status NotJson(const std::string& problem) {
+  constexpr size_t kLongest = 300;
+  return Invalid("not valid JSON in UTF-8: ",
+                 absl::StrJoin(absl::StrSplit(Shortened(problem, kLongest),
+                                              absl::ByAnyChar("*\r\n "),
+                                              absl::SkipEmpty()),
+                               " "));
+}
+
+absl::Status NotJsonAt(std::string_view text, size_t at,
+                       std::string_view problem) {
+  const std::string_view before = text.substr(0, at);
+  return NotJson(absl::StrCat("Line ", std::ranges::count(before, '\n') + 1,
+                              ", Column ", at - before.rfind('\n'), " ",
+                              problem));
+}
+
+// The position of the closing quote, or the end of the text.
+size_t EndOfString(std::string_view text, size_t opening) {
+  size_t at = opening + 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return at;
+}
+
+// 0 if `text` does not start with a whole comment.
+size_t CommentLength(std::string_view text) {
+  if (text.starts_with("//"))
+    return std::min(text.find_first_of("\r\n"), text.size());
+  const size_t close = text.starts_with("/*") ? text.find("*/", 2) : kNone;
+  return close == kNone ? 0 : close + 2;
+}
+
+// JsonCpp takes comments in some places only, and after one it takes anything
+// for a comma. It reads a lone "-" as 0 and a NUL as the end. So it is given
+// text with none of these, and with the same lines and columns.
+absl::StatusOr<std::string> Screened(std::string_view text) {
+  if (const size_t at = text.find('\0'); at != kNone)
+    return NotJsonAt(text, at, "A NUL byte, as in UTF-16 or a binary file.");
+  std::string screened(text);
+  int64_t values = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') {
+      at = EndOfString(text, at);
+    } else if (c == '/') {
+      const size_t end = at + CommentLength(text.substr(at));
+      if (end == at)
+        return NotJsonAt(text, at, "A comment needs //, or /* and */.");
+      for (; at < end; ++at) {
+        if (text[at] != '\n' && text[at] != '\r') screened[at] = ' ';
+      }
+      --at;
+    } else if (c == '-') {
+      if (text.substr(at + 1, 1).find_first_of("0123456789.I") == kNone)
+        return NotJsonAt(text, at, "'-' is not a number.");
+    } else if ((c == ',' || c == '[' || c == '{') && ++values > kMostValues) {
+      return Invalid("holds over ", kMostValues, " JSON values");
+    }
+  }
+  return screened;
+}
+
+// Stops soon after `most_bytes`, since a device or a pipe may have no end.
+absl::StatusOr<std::string> ReadText(const std::filesystem::path& path,
+                                     int64_t most_bytes) {
   std::ifstream file(path, std::ios::binary);
   std::string text;
   char chunk[1 << 16];
   while (file.read(chunk, sizeof chunk).gcount() > 0) {
     text.append(chunk, file.gcount());
-    if (text.size() > kLargestFile) {
-      return Invalid("over ", kLargestFile >> 20,
-                     " MiB, too large for a JSON file");
-    }
+    if (std::ssize(text) > most_bytes) return text;
   }
   if (!file.eof()) return absl::ErrnoToStatus(errno, "cannot read");
   return text;
@@ -43,9 +110,13 @@ absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::StatusOr<Json::Value> ParseJson(std::string_view text) {
+absl::StatusOr<Json::Value> ParseJson(std::string_view text,
+                                      int64_t most_bytes) {
+  if (std::ssize(text) > most_bytes)
+    return Invalid("too large: over ", most_bytes >> 20, " MiB of JSON");
+  MOE_ASSIGN_OR_RETURN(const std::string plain, Screened(text));
   Json::CharReaderBuilder builder;
-  builder["collectComments"] = false;
+  builder["allowComments"] = false;
   builder["allowSpecialFloats"] = true;
   builder["rejectDupKeys"] = true;
   builder["failIfExtra"] = true;
@@ -54,18 +125,21 @@ absl::StatusOr<Json::Value> ParseJson(std::string_view text) {
   Json::Value value;
   std::string errors;
   try {
-    if (reader->parse(text.data(), text.data() + text.size(), &value, &errors))
+    if (reader->parse(plain.data(), plain.data() + plain.size(), &value,
+                      &errors)) {
       return value;
-  } catch (const Json::Exception& error) {
-    errors = error.what();
+    }
+  } catch (const Json::RuntimeError&) {
+    return Invalid("the JSON is nested over ", kDeepestNesting, " deep");
   }
-  return Invalid("not valid JSON in UTF-8: ", OnOneLine(errors));
+  return NotJson(errors);
 }
 
-absl::StatusOr<Json::Value> ReadJsonFile(const std::filesystem::path& path) {
-  const absl::StatusOr<std::string> text = ReadText(path);
+absl::StatusOr<Json::Value> ReadJsonFile(const std::filesystem::path& path,
+                                         int64_t most_bytes) {
+  const absl::StatusOr<std::string> text = ReadText(path, most_bytes);
   absl::StatusOr<Json::Value> value =
-      text.ok() ? ParseJson(*text) : text.status();
+      text.ok() ? ParseJson(*text, most_bytes) : text.status();
   MOE_RETURN_IF_ERROR(Within(path.string(), value.status()));
   return value;
 }
@@ -77,6 +151,11 @@ std::string ToJsonText(const Json::Value& value, bool indented) {
   builder["emitUTF8"] = true;
   builder["precision"] = 15;  // Prints 0.001 as typed, and any f32 exactly.
   return Json::writeString(builder, value);
+}
+
+std::string Excerpt(const Json::Value& value) {
+  constexpr size_t kLongest = 80;
+  return Shortened(ToJsonText(value), kLongest);
 }
 
 }  // namespace moe

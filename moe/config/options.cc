@@ -19,12 +19,6 @@
 namespace moe {
 namespace {
 
-std::string Quote(const Json::Value& value) {
-  constexpr size_t kLongest = 80;
-  const std::string text = ToJsonText(value);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
-}
-
 template <typename T>
 std::string MustBe(std::string_view kind, Bounds<T> range) {
   const Bounds<T> whole;
@@ -44,7 +38,7 @@ Options::Options(std::string path, Json::Value section)
     : path_(std::move(path)), section_(std::move(section)) {
   if (!section_.isObject() && !section_.isNull()) {
     status_ = Invalid(path_.empty() ? "the config" : path_, " is ",
-                      Quote(section_), ", but must be an object");
+                      Excerpt(section_), ", but must be an object");
   }
   if (!section_.isObject()) section_ = Json::objectValue;
 }
@@ -105,7 +99,7 @@ Json::Value Options::Any(std::string_view key, std::string_view help) {
 void Options::Refuse(std::string_view key, std::string_view reason) {
   const Json::Value& value = Find(key);
   status_.Update(Invalid(PathOf(key), " is ",
-                         value.isNull() ? "not set" : Quote(value), ", but ",
+                         value.isNull() ? "not set" : Excerpt(value), ", but ",
                          reason));
 }
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/str_replace.h"
 #include "moe/config/json.h"
 #include "moe/layer/layer.h"
 #include "moe/plugin/registry.h"
@@ -69,6 +70,64 @@ TEST(Config, RefusesWhatIsNotAnObject) {
         std::string(100'000, '[')}) {
     EXPECT_FALSE(LayerConfig::FromText(text).ok());
   }
+}
+
+TEST(Config, NamesTheKeysBesideAMissingOne) {
+  EXPECT_REFUSED(DescribeWith(R"({"experts": {"count": null, "cuont": 6}})"),
+                 R"((is count mistyped? The section also has ["cuont"]))");
+  EXPECT_THAT(kit::ErrorOf(DescribeWith(
+                  R"({"experts": {"count": "x is not set", "bias": true}})")),
+              ::testing::Not(::testing::HasSubstr("mistyped")));
+}
+
+TEST(Json, TakesACommentWhereverItTakesASpace) {
+  const std::string text =
+      R"( { "a/*" : [ -1 , "\\" , "\"//" , ] , "b" : { } , "c" : [ ] , } )";
+  const Json::Value expected = ParseJson(text).value();
+  EXPECT_EQ(ToJsonText(expected), R"({"a/*":[-1,"\\","\"//"],"b":{},"c":[]})");
+  for (const char* comment :
+       {"/**/", "/* \" - * / */", "//\n", "// caf\xE9\r"}) {
+    const absl::StatusOr<Json::Value> value =
+        ParseJson(absl::StrReplaceAll(text, {{" ", comment}}));
+    ASSERT_OK(value) << comment;
+    EXPECT_EQ(*value, expected) << comment;
+  }
+}
+
+TEST(Json, SaysWhereTheTextIsWrong) {
+  using namespace std::string_view_literals;
+  const std::pair<std::string_view, const char*> cases[] = {
+      {"{\"a\": -}", "Line 1, Column 7 '-' is not a number"},
+      {"[1,\n -", "Line 2, Column 2 '-' is not a number"},
+      {"[- 1]", "'-' is not a number"},
+      {"[+]", "'+' is not a number"},
+      {"[-.]", "'-.' is not a number"},
+      {"[1e-]", "not a number"},
+      {"{}\0{"sv, "Line 1, Column 3 A NUL byte"},
+      {"\xFF\xFE{\0}\0"sv, "UTF-16"},
+      {"{} /* open", "Column 4 A comment needs"},
+      {"{} /*/", "Column 4 A comment needs"},
+      {"/*\n*/ {\"a\": 1 /**/ 2 \"b\": 3}", "Line 2, Column 17 Missing ','"},
+      {"{} x", "Column 4 Extra"},
+  };
+  for (const auto& [text, message] : cases) {
+    EXPECT_REFUSED(ParseJson(text), message) << text;
+  }
+}
+
+TEST(Json, HasLimits) {
+  const auto nested = [](size_t depth) {
+    return ParseJson(std::string(depth, '[') + std::string(depth, ']'));
+  };
+  EXPECT_OK(nested(64));
+  EXPECT_REFUSED(nested(65), "nested over 64 deep");
+  EXPECT_REFUSED(ParseJson("[" + std::string(2'000'000, ',')),
+                 "over 2000000 JSON values");
+  std::string config(kMinimal);
+  config.resize(1 << 20, ' ');
+  EXPECT_OK(LayerConfig::FromText(config));
+  EXPECT_REFUSED(LayerConfig::FromText(config + " "), "over 1 MiB");
+  EXPECT_REFUSED(LayerConfig::FromFile("/dev/zero"), "/dev/zero: too large");
 }
 
 TEST(Config, ErrorsNameTheKeyAndTheValueOrTheNearestName) {
