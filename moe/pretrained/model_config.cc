@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,6 +23,9 @@
 
 namespace moe::pretrained {
 namespace {
+
+// Lists of the modules that are not quantised make some configs a few MB long.
+constexpr int64_t kLargestConfig = 16 << 20;
 
 // transformers' names, and ours.
 constexpr std::pair<std::string_view, const char*> kActivations[] = {
@@ -48,13 +52,16 @@ const Json::Value& MemberOrNull(const Json::Value& scope,
   return value == nullptr ? Json::Value::nullSingleton() : *value;
 }
 
-const Json::Value& OverridesOf(const Json::Value& text, int64_t layer) {
+// By layer. The numbers may be padded with zeros.
+std::map<int64_t, Json::Value> OverridesOf(const Json::Value& text) {
+  std::map<int64_t, Json::Value> overrides;
   const Json::Value& all = text["per_layer_config"];
   for (auto entry = all.begin(); entry != all.end(); ++entry) {
     int64_t index = 0;
-    if (absl::SimpleAtoi(entry.name(), &index) && index == layer) return *entry;
+    if (absl::SimpleAtoi(entry.name(), &index))
+      overrides.emplace(index, *entry);
   }
-  return Json::Value::nullSingleton();
+  return overrides;
 }
 
 // The same for 2 and 2.0, and for text with no quotes.
@@ -83,8 +90,9 @@ absl::StatusOr<ModelConfig> ModelConfig::Read(
   MOE_RETURN_IF_ERROR(RefuseLfsPointer(path));
   ModelConfig config;
   config.path_ = path.string();
-  MOE_ASSIGN_OR_RETURN(config.json_, ReadJsonFile(path));
+  MOE_ASSIGN_OR_RETURN(config.json_, ReadJsonFile(path, kLargestConfig));
   MOE_RETURN_IF_ERROR(Within(config.path_, config.ChooseFamily()));
+  config.overrides_ = OverridesOf(config.text());
   return config;
 }
 
@@ -121,26 +129,27 @@ const Json::Value& ModelConfig::quantization() const {
 absl::StatusOr<ModelConfig::Entry> ModelConfig::Find(std::string_view key,
                                                      int64_t layer) const {
   Entry found{std::string(key)};
-  for (const Json::Value* scope : {&OverridesOf(text(), layer), &text(),
-                                   &MemberOrNull(text(), "ffn_config")}) {
+  const auto own = overrides_.find(layer);
+  for (const Json::Value* scope :
+       {own == overrides_.end() ? &Json::Value::nullSingleton() : &own->second,
+        &text(), &MemberOrNull(text(), "ffn_config")}) {
     for (const std::string& spelling : SpellingsOf(key)) {
       const Json::Value* value = Member(*scope, spelling);
       if (value == nullptr) continue;
-      Entry entry{spelling, *value, true};
-      if (value->isArray() && !value->empty()) {
-        if (std::cmp_greater_equal(layer, value->size())) {
-          return Refuse(entry, absl::StrCat("have a value for layer ", layer));
+      if (value->isArray()) {
+        if (!value->empty() && std::cmp_greater_equal(layer, value->size())) {
+          return Refuse({spelling, *value, true},
+                        absl::StrCat("have a value for layer ", layer));
         }
-        entry.value = (*value)[static_cast<Json::ArrayIndex>(layer)];
-      } else if (value->isArray()) {
-        entry.value = {};
+        value = &(*value)[static_cast<Json::ArrayIndex>(layer)];
       }
+      const Entry entry{spelling, *value, true};
       if (found.value.isNull()) {
         found = entry;
       } else if (!entry.value.isNull() &&
                  Plain(entry.value) != Plain(found.value)) {
         return Refuse(entry, absl::StrCat("agree with ", found.key,
-                                          ", which is ", Plain(found.value)));
+                                          ", which is ", Excerpt(found.value)));
       }
     }
     if (found.given) break;
@@ -241,7 +250,7 @@ absl::StatusOr<Json::Value> ModelConfig::RowFor(int64_t layer) const {
 absl::Status ModelConfig::Refuse(const Entry& entry,
                                  std::string_view must) const {
   return Invalid(path_, ": ", entry.key, " is ",
-                 entry.value.isNull() ? "not set" : ToJsonText(entry.value),
+                 entry.value.isNull() ? "not set" : Excerpt(entry.value),
                  ", but must ", must);
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -56,6 +57,7 @@ class ModelConfig {
   Json::Value json_;
   std::string family_;
   Json::Value row_;
+  std::map<int64_t, Json::Value> overrides_;
 };
 
 }  // namespace moe::pretrained

@@ -1,8 +1,8 @@
 #include "moe/pretrained/open_model.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <map>
 #include <memory>
 #include <string>
@@ -39,6 +39,8 @@ constexpr std::string_view kLayerPrefixes[] = {"model.layers.",
                                                "blocks."};
 constexpr std::string_view kDecoderPrefix = "decoder.block.";
 
+constexpr int64_t kMostLayers = 4096;
+
 using Places = std::map<int64_t, BlockPlace>;
 
 class Checkpoint final : public StoredModel {
@@ -68,7 +70,8 @@ class Checkpoint final : public StoredModel {
     return ReadBlock(config_, schemes_, index, {*shards_, places_.at(index)});
   }
 
-  Places SparseBlocks(std::string_view prefix, const std::string& block) const {
+  absl::StatusOr<Places> SparseBlocks(std::string_view prefix,
+                                      const std::string& block) const {
     Places places;
     int64_t last = -1;
     for (std::string_view name : shards_->Under(prefix)) {
@@ -77,6 +80,10 @@ class Checkpoint final : public StoredModel {
       if (!absl::SimpleAtoi(name.substr(0, name.find('.')), &index) ||
           index < 0 || std::exchange(last, index) == index) {
         continue;
+      }
+      if (index >= kMostLayers) {
+        return Invalid(config_.path(), ": the model has a layer ", index,
+                       ", but may have at most ", kMostLayers, " layers");
       }
       // "mlp." is transformers' own name for most blocks.
       for (const std::string& candidate : {block, std::string("mlp.")}) {
@@ -91,14 +98,17 @@ class Checkpoint final : public StoredModel {
   absl::Status FindLayers() {
     const Json::Value& names = config_.names();
     for (const std::string_view prefix : kLayerPrefixes) {
-      if (places_.empty())
-        places_ = SparseBlocks(prefix, names["block"].asString());
+      if (!places_.empty()) break;
+      MOE_ASSIGN_OR_RETURN(places_,
+                           SparseBlocks(prefix, names["block"].asString()));
     }
     if (names.isMember("decoder_block")) {
       MOE_ASSIGN_OR_RETURN(const auto encoder, config_.Count("num_layers", 0));
       constexpr int64_t kUsualEncoderLayers = 12;
-      for (const auto& [index, place] :
-           SparseBlocks(kDecoderPrefix, names["decoder_block"].asString())) {
+      MOE_ASSIGN_OR_RETURN(
+          const Places decoder,
+          SparseBlocks(kDecoderPrefix, names["decoder_block"].asString()));
+      for (const auto& [index, place] : decoder) {
         places_.emplace(encoder.value_or(kUsualEncoderLayers) + index, place);
       }
     } else {
@@ -125,14 +135,26 @@ bool IsFolder(const fs::path& path) {
   return fs::is_directory(path, ignored);
 }
 
-// A model's folder in the Hugging Face cache stands for its current snapshot.
+// The commit that a reference in the Hugging Face cache names, if any.
+std::string Revision(const fs::path& reference) {
+  constexpr int64_t kLongest = 256;
+  const auto file = InputFile::Open(reference);
+  if (!file.ok()) return "";
+  std::string text(std::min((*file)->bytes(), kLongest), ' ');
+  if (!(*file)->Read(0, std::ssize(text), text.data()).ok()) return "";
+  return std::string(absl::StripAsciiWhitespace(text));
+}
+
+// A model's folder in that cache stands for its current snapshot.
 fs::path Snapshot(const fs::path& folder) {
-  std::string revision;
-  std::ifstream(folder / "refs/main") >> revision;
+  const std::string revision = Revision(folder / "refs/main");
   const std::vector<std::string> all = ListFolder(folder / "snapshots");
-  if (revision.empty() && all.size() == 1) revision = all.front();
-  const fs::path snapshot = folder / "snapshots" / revision;
-  return !revision.empty() && IsFolder(snapshot) ? snapshot : folder;
+  // Looked up in the list, so that it cannot lead anywhere else.
+  for (const std::string& name : all) {
+    if (name == revision || (revision.empty() && all.size() == 1))
+      return folder / "snapshots" / name;
+  }
+  return folder;
 }
 
 bool BelongsToCheckpoint(const std::string& name) {

@@ -28,7 +28,7 @@ absl::Status CheckAmong(std::string_view key, const Json::Value& value,
     return absl::OkStatus();
   }
   return absl::UnimplementedError(absl::StrCat(
-      key, " is ", ToJsonText(value),
+      key, " is ", Excerpt(value),
       ", which is not supported. Supported: ", absl::StrJoin(valid, ", ")));
 }
 
@@ -116,7 +116,7 @@ absl::StatusOr<Schemes> Schemes::FromConfig(const Json::Value& quantization) {
     MOE_RETURN_IF_ERROR(
         Within("weight_block_size", schemes.AddTile(block[0], block[1])));
   } else if (!block.isNull()) {
-    return Invalid("weight_block_size is ", ToJsonText(block),
+    return Invalid("weight_block_size is ", Excerpt(block),
                    ", but must be two sizes");
   } else {
     schemes.tiles_.push_back(method == "fp8" ? Tile{128, 128} : kMxTile);
@@ -141,7 +141,7 @@ absl::Status Schemes::ReadCompressedTensors(const Json::Value& quantization) {
     if (weights["num_bits"] != 4 &&
         (weights["num_bits"] != 8 || weights["type"] != "float")) {
       unsupported = absl::UnimplementedError(
-          absl::StrCat("num_bits is ", ToJsonText(weights["num_bits"]),
+          absl::StrCat("num_bits is ", Excerpt(weights["num_bits"]),
                        ", but only 4-bit integers and 4-bit and 8-bit floats "
                        "are supported"));
       continue;
@@ -168,7 +168,7 @@ absl::Status Schemes::AddTile(const Json::Value& rows,
                               const Json::Value& cols) {
   for (const Json::Value* side : {&rows, &cols}) {
     if (!side->isUInt() || side->asUInt() == 0) {
-      return Invalid(ToJsonText(*side), " is not a positive integer");
+      return Invalid(Excerpt(*side), " is not a positive integer");
     }
   }
   tiles_.push_back({rows.asInt64(), cols.asInt64()});

@@ -33,6 +33,14 @@ bool IsPartial(std::string_view name) {
          absl::EndsWith(name, ".crdownload");
 }
 
+// An index comes from a stranger, and must not lead out of the folder.
+bool StaysInFolder(const std::string& name) {
+  const fs::path path = name;
+  return path.is_relative() && path.has_filename() &&
+         std::ranges::count(path, fs::path("..")) == 0 &&
+         !absl::StrContains(name, '\0');
+}
+
 // Looks where the Hugging Face client keeps such files, too.
 std::string UnfinishedDownload(const fs::path& folder) {
   for (const fs::path& place : {folder, folder / ".cache/huggingface/download",
@@ -88,13 +96,12 @@ absl::Status Shards::ReadIndex(const fs::path& path) {
   }
   const Json::Value& map = index["weight_map"];
   for (auto entry = map.begin(); entry != map.end(); ++entry) {
-    // An index comes from a stranger, and must not lead out of the folder.
-    if (!entry->isString() || fs::path(entry->asString()).is_absolute() ||
-        absl::StrContains(entry->asString(), "../")) {
+    if (!entry->isString() || !StaysInFolder(entry->asString())) {
       return Invalid(path.string(), ": the shard of \"", entry.name(), "\" is ",
-                     ToJsonText(*entry), ", not a file in this folder");
+                     Excerpt(*entry), ", not a file in this folder");
     }
-    shard_of_[entry.name()] = entry->asString();
+    // One spelling, or each would open the shard again.
+    shard_of_[entry.name()] = fs::path(entry->asString()).lexically_normal();
   }
   return absl::OkStatus();
 }

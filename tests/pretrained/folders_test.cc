@@ -156,13 +156,31 @@ TEST(Folders, SayWhatIsThereInstead) {
   const fs::path folder = Model("mixtral").Save();
   fs::rename(folder / "model.safetensors", folder / "pytorch_model.bin");
   EXPECT_REFUSED(Load(folder), "the weights are in pytorch_model.bin");
-  files::Write(folder / "model.safetensors.index.json",
-               R"({"weight_map": {"a": "../b"}})");
-  EXPECT_REFUSED(Load(folder), "not a file in this folder");
   files::Write(folder / "config.json", kLfsPointer);
   EXPECT_REFUSED(Load(folder), "config.json: a Git LFS pointer");
   fs::remove(folder / "config.json");
   EXPECT_REFUSED(Load(folder), "config.json: No such file");
+}
+
+TEST(Folders, NoNameLeadsOutside) {
+  const fs::path other = Model("mixtral").Save();
+  const std::string beside = "../" + other.filename().string();
+  const fs::path folder = Model("mixtral").SaveSharded();
+  for (const std::string& shard :
+       {(other / "model.safetensors").string(), beside + "/model.safetensors",
+        "./x/../" + beside + "/model.safetensors", std::string(".."),
+        std::string("..\0/x", 5), std::string()}) {
+    Json::Value index;
+    index["weight_map"]["a"] = shard;
+    files::Write(folder / "model.safetensors.index.json", ToJsonText(index));
+    EXPECT_REFUSED(Load(folder), "not a file in this folder") << shard;
+  }
+  const fs::path cache = files::NewFolder();
+  fs::create_directories(cache / "snapshots/abc");
+  for (const std::string& revision : {"../" + beside, other.string()}) {
+    files::Write(cache / "refs/main", revision);
+    EXPECT_REFUSED(Load(cache), "config.json: No such file") << revision;
+  }
 }
 
 TEST(Folders, TowersPredictionHeadsAndDenseLayersAreNotMoELayers) {
@@ -174,6 +192,15 @@ TEST(Folders, TowersPredictionHeadsAndDenseLayersAreNotMoELayers) {
   }
   model.tensors["model.layers.0.mlp.gate_proj.weight"] = own.begin()->second;
   EXPECT_THAT(OpenModel(model.Save()).value()->Layers(), ElementsAre(1));
+}
+
+TEST(Folders, HaveALimitOnLayers) {
+  Model model("mixtral");
+  model.config["num_hidden_layers"] = 5000;
+  model.tensors = model.Renamed("layers.1", "layers.4095");
+  model.ExpectUnchanged(model.Save(), 4095);
+  model.tensors = model.Renamed("layers.4095", "layers.4096");
+  EXPECT_REFUSED(OpenModel(model.Save()), "at most 4096 layers");
 }
 
 TEST(Folders, ADecodersLayersFollowTheEncoders) {
