@@ -18,7 +18,10 @@ void* Arena::AllocateBytes(int64_t bytes) {
   if (end <= main_.bytes()) {
     memory = main_.As<std::byte>() + used_;
   } else {
+    // If this throws, the arena must not grow for a job that did not fit.
+    const int64_t peak = std::exchange(peak_, 0);
     overflow_.push_back({used_, Buffer(bytes, device_)});
+    peak_ = peak;
     memory = overflow_.back().buffer.As<void>();
   }
   used_ = end;

@@ -7,11 +7,9 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
-#include <string>
 #include <thread>
-#include <vector>
 
-#include "absl/strings/str_split.h"
+#include "moe/base/control_groups.h"
 #include "moe/base/tensor.h"
 
 namespace moe {
@@ -38,19 +36,9 @@ int CpusInAffinityMask() {
 
 std::optional<int> CpuQuota(const std::filesystem::path& root) {
   std::optional<int> tightest;
-  std::ifstream memberships(root / "proc/self/cgroup");
-  for (std::string line; std::getline(memberships, line);) {
-    // "id:controllers:path", with no controllers in version 2.
-    const std::vector<std::string> fields =
-        absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    const std::filesystem::path mount = root / "sys/fs/cgroup" / fields[1];
-    for (auto group = std::filesystem::path(fields[2]).relative_path();;
-         group = group.parent_path()) {
-      if (const std::optional<int> quota = QuotaOfGroup(mount / group)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (group.empty()) break;
+  for (const std::filesystem::path& group : ControlGroups(root)) {
+    if (const std::optional<int> quota = QuotaOfGroup(group)) {
+      tightest = std::min(*quota, tightest.value_or(*quota));
     }
   }
   return tightest;

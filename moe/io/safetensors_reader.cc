@@ -13,6 +13,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 
@@ -21,6 +22,7 @@ namespace {
 
 constexpr int64_t kLengthBytes = 8;
 constexpr int64_t kLargestHeader = 100'000'000;  // The format's own limit.
+constexpr int kMostDimensions = 64;              // As in NumPy.
 // Of a count or an offset. It leaves room for sums and for element sizes.
 constexpr int64_t kLargestNumber = int64_t{1} << 56;
 
@@ -48,8 +50,10 @@ absl::StatusOr<std::string> HeaderText(const InputFile& file) {
   int64_t length = 0;
   MOE_RETURN_IF_ERROR(file.Read(0, std::ssize(start), start.data()));
   std::copy_n(start.data(), kLengthBytes, reinterpret_cast<char*>(&length));
-  if (length <= 0 || length > kLargestHeader || start.back() != '{') {
-    return NotSafetensors(start);
+  if (length <= 0 || start.back() != '{') return NotSafetensors(start);
+  if (length > kLargestHeader) {
+    return Invalid("not a safetensors file: its header would take ", length,
+                   " bytes, but the format allows ", kLargestHeader);
   }
   if (kLengthBytes + length > file.bytes()) {
     return Unfinished(file.bytes(), kLengthBytes + length);
@@ -61,6 +65,8 @@ absl::StatusOr<std::string> HeaderText(const InputFile& file) {
 
 absl::StatusOr<Shape> ReadCounts(const Json::Value& entry, const char* key) {
   const Json::Value& list = entry[key];
+  if (list.size() > kMostDimensions)
+    return Invalid(key, " has over ", kMostDimensions, " numbers");
   Shape counts;
   for (const Json::Value& count : list) {
     if (!count.isInt64() || count.asInt64() < 0 ||
@@ -70,7 +76,7 @@ absl::StatusOr<Shape> ReadCounts(const Json::Value& entry, const char* key) {
     counts.push_back(count.asInt64());
   }
   if (list.isArray() && counts.size() == list.size()) return counts;
-  return Invalid(key, " is ", ToJsonText(list), ", not a list of counts");
+  return Invalid(key, " is ", Excerpt(list), ", not a list of counts");
 }
 
 absl::StatusOr<StoredTensor> ReadEntry(const Json::Value& entry) {
@@ -123,6 +129,12 @@ absl::Status CheckLayout(const SafetensorsReader::ByName<StoredTensor>& tensors,
   return absl::OkStatus();
 }
 
+absl::Status CheckRoom(const StoredTensor& tensor, double bytes_each) {
+  return Within(tensor.file->path(),
+                CheckMemory(absl::StrCat("tensor \"", tensor.name, "\""),
+                            bytes_each * static_cast<double>(tensor.size())));
+}
+
 }  // namespace
 
 std::string ShapeText(std::span<const int64_t> shape) {
@@ -159,6 +171,7 @@ absl::Status StoredTensor::ReadFloats(int64_t first,
 
 absl::StatusOr<std::vector<float>> StoredTensor::Floats() const {
   MOE_RETURN_IF_ERROR(Read(0, 0, nullptr));
+  MOE_RETURN_IF_ERROR(CheckRoom(*this, sizeof(float)));
   std::vector<float> values(size());
   MOE_RETURN_IF_ERROR(ReadFloats(0, values));
   return values;
@@ -168,6 +181,7 @@ absl::StatusOr<std::vector<int64_t>> StoredTensor::Integers() const {
   if (!IsInteger(type)) {
     return Error(absl::StrCat("is ", NameOf(type), ", but must hold integers"));
   }
+  MOE_RETURN_IF_ERROR(CheckRoom(*this, 2 * sizeof(int64_t)));
   std::vector<int64_t> stored(size());
   MOE_RETURN_IF_ERROR(Read(0, size(), stored.data()));
   std::vector<int64_t> values(size());

@@ -7,13 +7,25 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "moe/base/memory.h"
 #include "moe/base/random.h"
 #include "moe/base/status.h"
 #include "moe/layer/layer.h"
 #include "moe/layer/on_ranks.h"
 
 namespace moe {
+namespace {
+
+// At least: a backend may pad its matrices.
+double BytesOnHost(const ParameterSet& parameters) {
+  double bytes = 0;
+  for (int64_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].LivesOnDevice()) bytes += parameters[i].spec().bytes();
+  }
+  return bytes;
+}
+
+}  // namespace
 
 absl::StatusOr<MoELayer> MoELayer::Compose(
     const LayerConfig& config, std::shared_ptr<const Partition> partition) {
@@ -96,13 +108,15 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
       CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
         MOE_ASSIGN_OR_RETURN(MoELayer layer, ComposePart(config, parallelism));
         MOE_RETURN_IF_ERROR(layer.Place());
+        MOE_RETURN_IF_ERROR(
+            CheckMemory("the layer", BytesOnHost(layer.parameters_)));
         Context context = layer.NewContext();
         for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
           Parameter& parameter = layer.parameters_[i];
           const absl::Status status = initialize(context, parameter);
           if (absl::IsResourceExhausted(status)) {
-            return Within(absl::StrCat("a layer of ",
-                                       layer.Summary().bytes >> 20, " MiB"),
+            return Within("a layer of " + BytesText(layer.Summary().bytes) +
+                              ", before the backend pads it",
                           status);
           }
           MOE_RETURN_IF_ERROR(status);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <new>
 #include <span>
 
+#include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/device/transfer.h"
 #include "moe/layer/checks.h"
@@ -47,9 +49,13 @@ absl::Status MoELayer::Guarded(
   return CatchOutOfMemory([&] {
     Context& work = context.On(device_);
     if (device_ != nullptr && work.stream()->Capturing()) work.scratch().Pin();
-    const Arena::Scope host_scope(work.host().scratch());
-    const Arena::Scope work_scope(work.scratch());
-    return body(work);
+    try {
+      const Arena::Scope host_scope(work.host().scratch());
+      const Arena::Scope work_scope(work.scratch());
+      return body(work);
+    } catch (const std::bad_alloc&) {
+      return OutOfMemory("the batch, with any gradients,");
+    }
   });
 }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "moe/base/memory.h"
 #include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/device/kernels.h"
@@ -110,6 +111,19 @@ double SumOfSquaresOnDevice(Context& context, std::span<const float> values) {
 // The context of the side on which the parameter is stepped.
 Context& SideOf(const Parameter& parameter, Context& context) {
   return context.On(parameter.LivesOnDevice() ? parameter.device() : nullptr);
+}
+
+// Of the moments that main memory does not hold yet.
+double BytesToCome(std::span<const AdamWState> states) {
+  double bytes = 0;
+  for (const AdamWState& state : states) {
+    if (state.parameter().LivesOnDevice() ||
+        !state.values(AdamWState::kFirstMoment).empty()) {
+      continue;
+    }
+    bytes += 2.0 * sizeof(float) * state.parameter().spec().size();
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -315,6 +329,7 @@ absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
   return CatchOutOfMemory([&] {
     // Memory is most likely to run out here, before any weight has changed.
+    MOE_RETURN_IF_ERROR(CheckMemory("the optimizer", BytesToCome(states_)));
     for (AdamWState& state : states_) {
       MOE_RETURN_IF_ERROR(state.Prepare(context));
       GradientOf(state, context);

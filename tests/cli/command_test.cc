@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "moe/base/memory.h"
 #include "moe/config/config.h"
 #include "moe/io/layer_file.h"
 #include "tests/cli/run_moe.h"
@@ -113,7 +114,39 @@ TEST(Command, OtherFailuresExitWith1) {
 TEST(Command, RefusesALayerLargerThanMemory) {
   const fs::path config = ConfigFile(
       R"({"d_model": 65536, "router": {"top_k": 1}, "experts": {"count": 4096, "hidden": 65536}})");
-  ExpectFailure({"run", "--config", config}, 1, "the weights take 211.1 TB");
+  ExpectFailure({"run", "--config", config}, 1,
+                "out of memory: the layer needs 211.1 TB");
+}
+
+TEST(Command, SaysWhatDoesNotFitUnderALimit) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer cannot start under these limits";
+#endif
+  const auto with_hidden = [](const std::string& hidden) {
+    return ConfigFile(R"({"d_model": 64, "router": {"top_k": 8},
+        "backend": {"threads": 1}, "experts": {"count": 8, "hidden": )" +
+                      hidden + "}}");
+  };
+  const fs::path small = with_hidden("16384");  // 101 MB.
+  const fs::path input = files::NewFolder() / "in";
+  constexpr size_t kTokens = 4096;
+  files::WriteTensors(
+      input, {{"input", RawTensor::Floats({kTokens, 64},
+                                          std::vector<float>(kTokens * 64))}});
+  for (const std::string limit : {"ulimit -v", "ulimit -d"}) {
+    const auto expect = [&](const Arguments& arguments,
+                            const std::string& text) {
+      ExpectFailure(arguments, 1, text, limit + " 300000");
+    };
+    expect({"run", "--config", with_hidden("65536")},
+           " MB free under " + limit);
+    expect({"run", "--config", small, "--input", input}, "memory: the batch");
+    expect({"train", "--config", small}, "training this model needs 805.3 MB");
+    expect({"bench", "--config", small}, "the layer fits, but not the copies");
+    expect({"bench", "--config", small, "--train"}, "training the layer needs");
+    expect({"bench", "--config", small, "--tokens", "1000000"},
+           "a batch of 1000000 tokens needs 516.0 MB");
+  }
 }
 
 TEST(Command, AFailedWriteIsAnErrorNotASignal) {

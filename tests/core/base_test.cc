@@ -16,11 +16,15 @@
 #include <thread>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "moe/base/arena.h"
+#include "moe/base/buffer.h"
 #include "moe/base/context.h"
 #include "moe/base/cpu_count.h"
+#include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/base/thread_pool.h"
+#include "moe/layer/layer.h"
 #include "tests/kit/matchers.h"
 
 namespace moe {
@@ -141,14 +145,20 @@ TEST(Arena, KeepsEarlierMemoryWhileItGrowsAndThenReusesIt) {
   EXPECT_EQ(arena.peak_bytes(), kCacheLine + (4 << 20));
 }
 
-std::optional<int> QuotaWith(const std::map<std::string, std::string>& files) {
-  const auto root = std::filesystem::path(::testing::TempDir()) / "cgroups";
+using Files = std::map<std::string, std::string>;
+
+std::filesystem::path RootWith(const Files& files) {
+  auto root = std::filesystem::path(::testing::TempDir()) / "cgroups";
   std::filesystem::remove_all(root);
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text << "\n";
   }
-  return CpuQuota(root);
+  return root;
+}
+
+std::optional<int> QuotaWith(const Files& files) {
+  return CpuQuota(RootWith(files));
 }
 
 TEST(CpuQuota, TakesTheTightestAncestorRoundedUp) {
@@ -176,6 +186,72 @@ TEST(CpuQuota, IsAbsentWithoutALimit) {
                        {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"},
                        {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}),
             std::nullopt);
+}
+
+// To the nearest GB, and where.
+std::string FreeWith(Files files) {
+  files.try_emplace("proc/meminfo",
+                    "MemTotal: 9000000 kB\nMemAvailable: 2930000 kB\n"
+                    "SwapFree: 977000 kB");
+  const FreeMemory free = FreeMemory::Physical(RootWith(files));
+  return absl::StrCat((free.bytes + 500'000'000) / 1'000'000'000, " ",
+                      free.where);
+}
+
+TEST(FreeMemory, IsTheLeastThatTheMachineAndItsGroupsLeave) {
+  EXPECT_EQ(FreeWith({}), "4 on this machine");
+  EXPECT_EQ(FreeWith({{"proc/self/cgroup", "0::/pod/task"},
+                      {"sys/fs/cgroup/pod/task/memory.max", "max"},
+                      {"sys/fs/cgroup/pod/memory.max", "6000000000"},
+                      {"sys/fs/cgroup/pod/memory.current", "6000000000"},
+                      {"sys/fs/cgroup/pod/memory.stat",
+                       "file 9\ninactive_file 2000000000\n"
+                       "active_file 1000000000"}}),
+            "3 under the control group's limit");
+  Files old = {{"proc/self/cgroup", "4:memory:/docker/a"},
+               {"sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000000"},
+               {"sys/fs/cgroup/memory/memory.usage_in_bytes", "2000000000"},
+               {"sys/fs/cgroup/memory/memory.stat",
+                "inactive_file 0\ntotal_inactive_file 1000000000"}};
+  EXPECT_EQ(FreeWith(old), "2 under the control group's limit");
+  old["sys/fs/cgroup/memory/memory.limit_in_bytes"] = "9223372036854771712";
+  EXPECT_EQ(FreeWith(old), "4 on this machine");
+}
+
+TEST(Arena, DoesNotGrowForAJobThatDidNotFit) {
+  Arena arena;
+  arena.Allocate<char>(1 << 20);
+  EXPECT_THROW(arena.Allocate<char>(int64_t{1} << 60), std::bad_alloc);
+  arena.Reset();
+  EXPECT_EQ(arena.peak_bytes(), 0);
+}
+
+// The system would grant each of them, and kill the process that filled them.
+TEST(Buffer, RefusesToPromiseTheSameFreeMemoryTwice) {
+  const int64_t share = FreeMemory::Now().bytes / 4;
+  std::vector<Buffer> untouched;
+  const auto take_twice_all = [&] {
+    for (int i = 0; i < 8; ++i) untouched.emplace_back(share);
+  };
+  EXPECT_THROW(take_twice_all(), std::bad_alloc);
+  EXPECT_GE(untouched.size(), 2);
+  untouched.clear();
+  EXPECT_EQ(Buffer(2 * share).bytes(), 2 * share);
+}
+
+TEST(Layer, StaysUsableAfterABatchThatDoesNotFit) {
+  const MoELayer layer = MoELayer::FromJson(R"({"d_model": 1,
+      "router": {"top_k": 1}, "experts": {"count": 1, "hidden": 262144}})")
+                             .value();
+  Context context(1);
+  std::vector<float> values(1 << 22);  // Their activations would take 4 TB.
+  const auto run = [&](int64_t tokens) {
+    const Tensor x(values.data(), tokens, 1);
+    return layer.Forward(context, {.x = x}, x);
+  };
+  EXPECT_REFUSED(run(std::ssize(values)),
+                 "RESOURCE_EXHAUSTED: out of memory: the batch");
+  EXPECT_OK(run(1));
 }
 
 }  // namespace

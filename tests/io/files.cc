@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -53,6 +54,13 @@ std::vector<std::string> List(const fs::path& folder) {
     names.push_back(entry.path().filename());
   std::ranges::sort(names);
   return names;
+}
+
+std::string Framed(std::string_view header, std::string_view data) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length)
+      .append(header)
+      .append(data);
 }
 
 RawTensor RawTensor::Floats(Shape shape, const std::vector<float>& values) {

@@ -22,6 +22,9 @@ void Write(const std::filesystem::path& path, std::string_view content);
 // The names in a folder, sorted.
 std::vector<std::string> List(const std::filesystem::path& folder);
 
+// The bytes of a safetensors file, however wrong its header.
+std::string Framed(std::string_view header, std::string_view data);
+
 // A tensor with its bytes.
 struct RawTensor {
   static RawTensor Floats(Shape shape, const std::vector<float>& values);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "moe/io/convert.h"
+#include "moe/training/checkpoint.h"
 #include "tests/io/files.h"
 #include "tests/kit/matchers.h"
 
@@ -140,6 +141,39 @@ TEST(LayerFile, HoldsSeveralLayersAndTheCallersOwnData) {
 
 TEST(LayerFile, OpensVersion1) {
   ExpectEveryFormat("tests/io/version1.safetensors");
+}
+
+// `moe train` wrote it. All that training needs must come back from it.
+TEST(Checkpoint, OpensVersion1) {
+  const fs::path stored = "tests/io/checkpoint1.safetensors";
+  const CheckpointReader reader = CheckpointReader::Open(stored).value();
+  ASSERT_EQ(reader.layers(), 2);
+  EXPECT_EQ(reader.Notes().value()["last_step"], 5);
+  Context context(1);
+  const Trainer trainer = reader.LoadTrainer(context, 1).value();
+  EXPECT_EQ(trainer.progress().steps, 5);
+  EXPECT_EQ(trainer.options().adamw.learning_rate, 0.02);
+  EXPECT_EQ(trainer.options().auxiliary.z, 0.01);
+  EXPECT_THAT(trainer.load().lifetime().counts, ElementsAre(264, 155, 221));
+  for (const auto& [name, values] : ValuesOf(trainer.layer())) {
+    EXPECT_EQ(values, files::Values(stored, "layers.1." + name)) << name;
+  }
+  ASSERT_EQ(trainer.optimizer().states().size(), 5);
+  for (const AdamWState& state : trainer.optimizer().states()) {
+    const std::string name =
+        "training.1.adamw." + state.parameter().spec().name;
+    const auto expect = [&](AdamWState::Array array, const char* suffix) {
+      EXPECT_THAT(
+          state.values(array),
+          ::testing::ElementsAreArray(files::Values(stored, name + suffix)))
+          << name << suffix;
+    };
+    EXPECT_EQ(state.steps(), 5);
+    expect(AdamWState::kFirstMoment, ".first_moment");
+    expect(AdamWState::kSecondMoment, ".second_moment");
+    if (name.ends_with("experts.down"))
+      expect(AdamWState::kMasterWeights, ".master");
+  }
 }
 
 TEST(LayerFile, RefusesWhatItCannotVouchFor) {

@@ -27,12 +27,6 @@ fs::path FileWith(const std::string& content) {
   return path;
 }
 
-std::string WithHeader(const std::string& header, const std::string& data) {
-  const uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) +
-         header + data;
-}
-
 absl::Status Open(const std::string& content) {
   return SafetensorsReader::Open(FileWith(content)).status();
 }
@@ -42,7 +36,7 @@ std::vector<float> Decoded(const std::string& type, int count,
   const std::string header = R"({"a":{"dtype":")" + type + R"(","shape":[)" +
                              std::to_string(count) + R"(],"data_offsets":[0,)" +
                              std::to_string(data.size()) + "]}}";
-  return files::Values(FileWith(WithHeader(header, data)), "a");
+  return files::Values(FileWith(files::Framed(header, data)), "a");
 }
 
 TEST(Safetensors, KeepsTensorsAndMetadataAndAlignsEachTensor) {
@@ -86,7 +80,7 @@ TEST(Safetensors, DecodesNarrowFloats) {
 }
 
 TEST(Safetensors, NamesEveryTruncation) {
-  const std::string whole = WithHeader(
+  const std::string whole = files::Framed(
       R"({"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}} )", "abcd");
   EXPECT_OK(Open(whole));
   for (size_t length = 0; length < whole.size(); ++length) {
@@ -129,12 +123,23 @@ TEST(Safetensors, RefusesADamagedHeader) {
        "\"b\" does not start"},
   };
   for (const auto& [header, message] : cases) {
-    EXPECT_REFUSED(Open(WithHeader(header, "abcd")), message) << header;
+    EXPECT_REFUSED(Open(files::Framed(header, "abcd")), message) << header;
   }
 }
 
+TEST(Safetensors, HasLimits) {
+  EXPECT_REFUSED(Open(std::string("\x01\xE1\xF5\x05\0\0\0\0{}", 10)),
+                 "100000001 bytes, but the format allows 100000000");
+  std::string ones = "1";
+  for (int i = 0; i < 64; ++i) ones += ",1";
+  EXPECT_REFUSED(Open(files::Framed(R"({"a":{"dtype":"U8","shape":[)" + ones +
+                                        R"(],"data_offsets":[0,1]}})",
+                                    "x")),
+                 "shape has over 64 numbers");
+}
+
 TEST(Safetensors, ListsATensorOfAnUnknownTypeButDoesNotReadIt) {
-  const auto reader = SafetensorsReader::Open(FileWith(WithHeader(
+  const auto reader = SafetensorsReader::Open(FileWith(files::Framed(
       R"({"a":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[0,3]}})", "abc")));
   ASSERT_OK(reader);
   EXPECT_REFUSED(reader->Get("a")->Floats(), "unsupported dtype");

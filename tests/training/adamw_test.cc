@@ -278,5 +278,13 @@ TEST(Freezing, QuantisedWeightsMustBeFrozen) {
   EXPECT_NE(ValuesOf(trainer, "router.weight"), before);
 }
 
+TEST(AdamW, RefusesMomentsLargerThanMemoryBeforeItAllocates) {
+  ParameterSet parameters;
+  parameters.AddHost({.name = "huge", .shape = {1 << 20, 1 << 16, 1 << 10}});
+  Context context(1);
+  EXPECT_REFUSED(AdamW::Create(parameters).value().Step(context, {}),
+                 "out of memory: the optimizer needs 562.9 TB");
+}
+
 }  // namespace
 }  // namespace moe

@@ -2,6 +2,7 @@
 # `moe train` and `moe compare`, as a user runs them.
 set -euo pipefail
 moe=$(realpath "$1")
+stored=$(realpath "$2")
 cd "$TEST_TMPDIR"
 
 fail() {
@@ -63,6 +64,31 @@ expect 1 "has changed" train --resume part --steps 30
 same whole part
 expect 0 "21 to 22" train --resume part --steps 22 --text text
 
+# Only the run that resumed a checkpoint replaces it, and training replaces nothing else.
+echo notes >notes
+expect 2 "whole is a training checkpoint" train "${small[@]}" --steps 1 --save whole
+expect 2 "whole is a training checkpoint" train --resume part --steps 23 --save whole
+expect 2 "whole is a training checkpoint" run --output whole
+expect 2 "whole is a training checkpoint" quantize part --weights int8 --output whole
+expect 2 "whole is a training checkpoint" compare hash --report whole
+expect 2 "notes exists" train "${small[@]}" --steps 1 --save notes
+same whole again
+[[ $(<notes) == notes ]] || fail "notes was replaced"
+expect 0 "Saved ./part" train --resume part --steps 23 --save ./part
+expect 0 Saved train "${small[@]}" --steps 1 --save "$(mktemp -p .)"
+
+# A checkpoint of the first release, with its built-in text.
+expect 0 "6 to 7" train --resume "$stored" --steps 7 --save upgraded
+
+# A run that does little but save is killed, again and again.
+for delay in 0.0{1..9}; do
+  "$moe" train --resume upgraded --steps 1000000 --save-every 1 >/dev/null &
+  sleep $delay
+  kill -KILL $!
+  wait $! 2>/dev/null || true
+  expect 0 already train --resume upgraded --steps 1
+done
+
 # A short text gets fewer steps, and its name need not be UTF-8.
 head -c 1000 text >$'caf\xe9'
 expect 0 "1 to 50," train --text $'caf\xe9' --save latin
@@ -70,7 +96,7 @@ grep -qaF 'caf\\\\351' latin || fail "the header holds raw bytes"
 expect 0 "51 to 52," train --resume latin --steps 52
 
 echo '{"d_model": 65536, "router": {"top_k": 1}, "experts": {"count": 8, "hidden": 65536}}' >huge.json
-expect 1 "GB of memory" train --config huge.json --layers 200
+expect 1 "out of memory: training this model needs 329.9 TB" train --config huge.json --layers 200
 echo short >tiny
 expect 1 "tiny: has 6 bytes" train --text tiny
 expect 1 missing train --text missing

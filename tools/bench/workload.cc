@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "moe/base/buffer.h"
+#include "moe/base/memory.h"
 #include "moe/base/random.h"
 #include "moe/base/status.h"
 #include "moe/simd/rows.h"
@@ -21,6 +23,9 @@ namespace {
 
 // A layer so small that this many fit in a cache is timed from the cache.
 constexpr int64_t kMostCopies = 256;
+constexpr char kForTiming[] =
+    "the layer fits, but not the copies and the buffer that keep timings out "
+    "of the caches";
 
 // Makes a new batch for each run.
 class Batches {
@@ -204,29 +209,51 @@ class Training final : public Workload {
   int64_t last_tokens_ = 0;
 };
 
+// Tells what the user asked for from what only the benchmark needs.
+absl::Status CheckRoom(const WorkloadOptions& options, int64_t floats_per_token,
+                       double for_training, double for_copies) {
+  const double batch = static_cast<double>(options.most_tokens) *
+                       static_cast<double>(floats_per_token + 1) *
+                       sizeof(float);
+  MOE_RETURN_IF_ERROR(CheckMemory(
+      absl::StrCat("a batch of ", options.most_tokens, " tokens"), batch));
+  MOE_RETURN_IF_ERROR(CheckMemory("training the layer", batch + for_training));
+  return Within(kForTiming,
+                CheckMemory("the benchmark",
+                            batch + for_training + for_copies + kBeyondCaches));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Workload>> ForwardWorkload(
     MoELayer layer, const WorkloadOptions& options) {
-  const int64_t copies =
-      std::min(CeilDiv(kBeyondCaches, layer.Summary().bytes), kMostCopies);
+  const int64_t bytes = layer.Summary().bytes;
+  const int64_t copies = std::min(CeilDiv(kBeyondCaches, bytes), kMostCopies);
+  MOE_RETURN_IF_ERROR(
+      CheckRoom(options, 2 * layer.config().d_model, 0, (copies - 1) * bytes));
   std::vector<MoELayer> layers;
   layers.push_back(std::move(layer));
   while (std::ssize(layers) < copies) {
-    MOE_ASSIGN_OR_RETURN(MoELayer copy, CopyOf(layers[0]));
-    layers.push_back(std::move(copy));
+    absl::StatusOr<MoELayer> copy = CopyOf(layers[0]);
+    MOE_RETURN_IF_ERROR(Within(kForTiming, copy.status()));
+    layers.push_back(*std::move(copy));
   }
   return std::make_unique<Forward>(std::move(layers), options);
 }
 
 absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
     MoELayer layer, const WorkloadOptions& options) {
+  constexpr double kGradientAndMoments = 3 * sizeof(float);
+  MOE_RETURN_IF_ERROR(
+      CheckRoom(options, 3 * layer.config().d_model,
+                kGradientAndMoments * layer.Summary().total_parameters, 0));
   MOE_ASSIGN_OR_RETURN(Trainer trainer, Trainer::Create(std::move(layer)));
   return std::make_unique<Training>(std::move(trainer), options);
 }
 
 absl::StatusOr<std::unique_ptr<Workload>> RouterWorkload(
     MoELayer layer, const WorkloadOptions& options) {
+  MOE_RETURN_IF_ERROR(CheckRoom(options, layer.routed_experts(), 0, 0));
   return std::make_unique<RouterOnly>(std::move(layer), options);
 }
 

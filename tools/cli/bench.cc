@@ -13,6 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "hwy/targets.h"
+#include "moe/base/memory.h"
 #include "moe/base/names.h"
 #include "moe/config/json.h"
 #include "tools/bench/measure.h"
@@ -40,9 +41,9 @@ absl::StatusOr<std::vector<int64_t>> ReadTokenCounts() {
   for (const std::string& text : absl::GetFlag(FLAGS_tokens)) {
     int32_t count = 0;
     if (!absl::SimpleAtoi(text, &count) || count < 1) {
-      return UsageError(
-          absl::StrCat("--tokens has \"", Printable(text),
-                       "\", but takes positive integers, as in 1,8,512"));
+      return UsageError(absl::StrCat(
+          "--tokens has \"", Printable(text),
+          "\", but takes positive integers below 2^31, as in 1,8,512"));
     }
     counts.push_back(count);
   }

@@ -1,7 +1,5 @@
 #include "tools/cli/common_flags.h"
 
-#include <unistd.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -16,6 +14,7 @@
 #include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
+#include "moe/training/checkpoint.h"
 #include "tools/cli/text.h"
 
 ABSL_FLAG(std::string, config, "", "the layer's config, a JSON file");
@@ -127,16 +126,11 @@ absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
 }
 
 absl::StatusOr<MoELayer> ChosenLayer::Create() const {
-  // The system may grant more than it has, and then kill the process.
-  const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  MOE_ASSIGN_OR_RETURN(const LayerSummary summary, MoELayer::Describe(config));
-  if (summary.bytes > memory) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(origin, ": the weights take ", BytesText(summary.bytes),
-                     ", but this machine has ", BytesText(memory),
-                     " of memory; try a smaller --weights"));
-  }
-  return stored ? stored->Load(config) : MoELayer::Create(config);
+  absl::StatusOr<MoELayer> layer =
+      stored ? stored->Load(config) : MoELayer::Create(config);
+  if (!absl::IsResourceExhausted(layer.status())) return layer;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      origin, ": ", layer.status().message(), "; try a smaller --weights"));
 }
 
 absl::StatusOr<ChosenLayer> ChooseLayer(std::string_view fallback) {
@@ -192,7 +186,12 @@ absl::Status RefuseOverwriting(const std::string& output,
                                      file.string(), ", which is an input"));
     }
   }
-  return absl::OkStatus();
+  if (!CheckpointReader::Open(output).ok()) return absl::OkStatus();
+  return UsageError(absl::StrCat(
+      output,
+      " is a training checkpoint, which would be lost; choose another name, "
+      "delete it, or go on with: moe train --resume ",
+      output));
 }
 
 }  // namespace moe::cli

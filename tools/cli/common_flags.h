@@ -72,7 +72,7 @@ absl::StatusOr<std::string> ModelPath(const std::string& operand);
 std::vector<int64_t> ChosenIndices(const StoredModel& model);
 
 // An error if `output` is the file `input`, which writing it would destroy, or
-// a file of the model folder `input`.
+// a file of the model folder `input`, or any training checkpoint.
 absl::Status RefuseOverwriting(const std::string& output,
                                const std::string& input);
 

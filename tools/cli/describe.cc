@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "moe/base/memory.h"
 #include "moe/config/json.h"
 #include "tools/cli/text.h"
 

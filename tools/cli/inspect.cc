@@ -8,6 +8,7 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
+#include "moe/base/memory.h"
 #include "moe/config/json.h"
 #include "moe/pretrained/open_model.h"
 #include "tools/cli/command.h"

@@ -10,6 +10,7 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
+#include "moe/base/memory.h"
 #include "moe/io/convert.h"
 #include "moe/io/layer_file.h"
 #include "moe/pretrained/open_model.h"

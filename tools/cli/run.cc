@@ -9,6 +9,7 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
+#include "moe/base/memory.h"
 #include "moe/io/safetensors_writer.h"
 #include "tools/bench/stopwatch.h"
 #include "tools/cli/command.h"
@@ -40,6 +41,8 @@ absl::Status TimeForward(const MoELayer& layer, Context& context,
                          const RunInput& input, Results& results) {
   constexpr double kBudgetSeconds = 0.2;
   constexpr size_t kMostPasses = 9;
+  MOE_RETURN_IF_ERROR(
+      CheckMemory("the output", input.x.size() * sizeof(float)));
   results.output.resize(input.x.size());
   const Tensor y(results.output.data(), input.tokens, input.d_model);
   std::vector<double> seconds;
@@ -60,6 +63,8 @@ absl::Status Differentiate(const MoELayer& layer, Context& context,
                        layer.parameters().Find("router.weight"));
   Gradients gradients;
   gradients.Track(*router);
+  MOE_RETURN_IF_ERROR(CheckMemory("the input's gradient",
+                                  results.output.size() * sizeof(float)));
   results.grad_input.resize(results.output.size());
   MOE_RETURN_IF_ERROR(layer.Backward(
       context, results.cache, grad_output,

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "moe/base/memory.h"
 #include "moe/base/random.h"
 #include "moe/base/status.h"
 #include "moe/io/safetensors_reader.h"
@@ -68,6 +69,10 @@ absl::StatusOr<RunInput> RunInput::FromFile(const std::string& path,
                                 ", but the layer takes [tokens, ", d_model,
                                 "]"));
   }
+  const double arrays = file.Find("grad_output") == nullptr ? 2 : 4;
+  MOE_RETURN_IF_ERROR(
+      Within(path, CheckMemory("the batch, with its results,",
+                               arrays * sizeof(float) * x.size())));
   RunInput input{x.shape[0], d_model};
   MOE_ASSIGN_OR_RETURN(input.x, ReadActivations(x, x.shape));
   if (const StoredTensor* gradient = file.Find("grad_output")) {

@@ -48,14 +48,6 @@ std::string CountText(int64_t count) {
   return text;
 }
 
-std::string BytesText(int64_t bytes) {
-  if (bytes < 1000) return absl::StrCat(bytes, " B");
-  std::string_view prefixes = "kMGTPE";
-  double value = static_cast<double>(bytes) / 1000;
-  for (; value >= 999.95; value /= 1000) prefixes.remove_prefix(1);
-  return absl::StrFormat("%.1f %cB", value, prefixes.front());
-}
-
 std::string Printable(std::string_view text) {
   std::string printable;
   for (const char& c : text) {

@@ -12,8 +12,6 @@ namespace moe::cli {
 
 // Such as "1,234,567".
 std::string CountText(int64_t count);
-// Such as "12.3 MB", in powers of 1000.
-std::string BytesText(int64_t bytes);
 
 // With control characters escaped, so that text from a file stays on its line.
 std::string Printable(std::string_view text);

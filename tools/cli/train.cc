@@ -7,6 +7,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <utility>
 
 #include "absl/flags/flag.h"
@@ -24,7 +25,7 @@
 #include "tools/cli/training_flags.h"
 
 ABSL_FLAG(std::string, save, "",
-          "the checkpoint to write (default: that of --resume, if any)");
+          "the new checkpoint to write (default: that of --resume, if any)");
 ABSL_FLAG(std::optional<int64_t>, save_every, std::nullopt,
           "the number of steps between saves (default: a tenth of the run)");
 ABSL_FLAG(std::string, resume, "", "the checkpoint to go on from");
@@ -187,6 +188,21 @@ class TrainingLoop {
   std::optional<int64_t> saved_step_;
 };
 
+// A run replaces the checkpoint that it resumed, and nothing else.
+absl::Status CheckSavePath(const std::string& save, const std::string& resume,
+                           const TrainSession& session) {
+  std::error_code error;
+  if (!std::filesystem::equivalent(save, resume, error)) {
+    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, session.corpus.path()));
+    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, absl::GetFlag(FLAGS_config)));
+    if (std::filesystem::file_size(save, error) > 0 && !error) {
+      return UsageError(absl::StrCat(
+          "--save: ", save, " exists; choose another name, or delete it"));
+    }
+  }
+  return CheckWritable(save);
+}
+
 absl::Status Train(const std::string& /*operand*/) {
   const std::string resume = absl::GetFlag(FLAGS_resume);
   std::string save = absl::GetFlag(FLAGS_save);
@@ -205,11 +221,7 @@ absl::Status Train(const std::string& /*operand*/) {
   const int64_t tenth = CeilDiv(session.last_step, kReports);
   MOE_ASSIGN_OR_RETURN(const int64_t save_every,
                        CountFlag(FLAGS_save_every, tenth, kMostSteps));
-  if (!save.empty()) {
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, session.corpus.path()));
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, absl::GetFlag(FLAGS_config)));
-    MOE_RETURN_IF_ERROR(CheckWritable(save));
-  }
+  if (!save.empty()) MOE_RETURN_IF_ERROR(CheckSavePath(save, resume, session));
   TrainingLoop loop(session, save);
   PrintIntroduction(session);
   return loop.Run(tenth, save_every);

@@ -1,7 +1,5 @@
 #include "tools/training/training_run.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -11,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include "moe/base/memory.h"
 #include "moe/base/status.h"
 
 namespace moe {
@@ -40,20 +38,14 @@ absl::Status CheckLoss(int64_t step, std::string_view name, double loss) {
                             : absl::StrCat("the ", name, " is not finite"));
 }
 
-// The system would grant the memory, and kill the process once it was used.
-absl::Status CheckMemory(const RunSettings& settings) {
-  constexpr double kLeastBytesPerParameter = 16;
-  constexpr double kGigabyte = 1e9;
+absl::Status CheckRoomFor(const RunSettings& settings) {
   MOE_ASSIGN_OR_RETURN(const LayerSummary layer,
                        MoELayer::Describe(settings.layer));
-  const double needed =
-      kLeastBytesPerParameter * layer.total_parameters * settings.layers;
-  const double present = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  if (needed <= present) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("training this model takes at least %.1f GB of memory, "
-                      "but there are %.1f GB",
-                      needed / kGigabyte, present / kGigabyte));
+  // Weights, gradients and two moments, all in f32.
+  constexpr double kLeastBytesPerParameter = 16;
+  return CheckMemory(
+      "training this model",
+      kLeastBytesPerParameter * layer.total_parameters * settings.layers);
 }
 
 }  // namespace
@@ -96,7 +88,7 @@ absl::StatusOr<TrainingRun> TrainingRun::Around(Context& context,
 
 absl::StatusOr<TrainingRun> TrainingRun::Create(Context& context,
                                                 const RunSettings& settings) {
-  MOE_RETURN_IF_ERROR(CheckMemory(settings));
+  MOE_RETURN_IF_ERROR(CheckRoomFor(settings));
   std::vector<Trainer> layers;
   LayerConfig config = settings.layer;
   for (int64_t i = 0; i < settings.layers; ++i) {

@@ -1,0 +1,44 @@
+// How much more memory this process may use. Linux grants more than that, and
+// kills the process once it is touched, so large jobs ask here first. A Buffer
+// asks by itself.
+
+#ifndef MOE_BASE_MEMORY_H_
+#define MOE_BASE_MEMORY_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+
+namespace moe {
+
+// Asking takes a fraction of a millisecond, too long for less than this.
+inline constexpr int64_t kLeastCheckedBytes = 16 << 20;
+
+struct FreeMemory {
+  // The least that the machine, with its swap, and the control groups leave.
+  // Cached files count as free. `root` holds `proc` and `sys`.
+  static FreeMemory Physical(const std::filesystem::path& root = "/");
+  // The same, or what the resource limits leave if that is less. Past those,
+  // allocation fails by itself.
+  static FreeMemory Now();
+
+  int64_t bytes;
+  std::string_view where;  // Such as "on this machine".
+};
+
+// A ResourceExhausted error, unless that much more memory is free. `what` comes
+// before "needs", as in "the layer".
+absl::Status CheckMemory(std::string_view what, double bytes);
+
+// The error for work that has run out of memory, and has given back its part.
+absl::Status OutOfMemory(std::string_view what);
+
+// Such as "12.3 MB", in powers of 1000.
+std::string BytesText(double bytes);
+
+}  // namespace moe
+
+#endif  // MOE_BASE_MEMORY_H_
