@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -22,7 +23,10 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   for (const char letter : a) {
     size_t diagonal = row[0]++;
     for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      const size_t replace =
+          diagonal +
+          (absl::ascii_tolower(letter) == absl::ascii_tolower(b[j - 1]) ? 0
+                                                                        : 1);
       diagonal = std::exchange(row[j],
                                std::min({replace, row[j] + 1, row[j - 1] + 1}));
     }

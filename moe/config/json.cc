@@ -10,9 +10,12 @@
 #include <string>
 #include <string_view>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "json/reader.h"
 #include "json/writer.h"
 #include "moe/base/status.h"
@@ -64,12 +67,20 @@ size_t CommentLength(std::string_view text) {
   return close == kNone ? 0 : close + 2;
 }
 
+// Such as a Markdown fence, a curly quote or a space that does not break.
+std::string Unexpected(std::string_view rest) {
+  constexpr size_t kShown = 8;
+  return absl::StrCat("Unexpected text: ",
+                      absl::CHexEscape(rest.substr(0, kShown)));
+}
+
 // JsonCpp takes comments in some places only, and after one it takes anything
 // for a comma. It reads a lone "-" as 0 and a NUL as the end. So it is given
 // text with none of these, and with the same lines and columns.
 absl::StatusOr<std::string> Screened(std::string_view text) {
   if (const size_t at = text.find('\0'); at != kNone)
     return NotJsonAt(text, at, "A NUL byte, as in UTF-16 or a binary file.");
+  absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
   std::string screened(text);
   int64_t values = 0;
   for (size_t at = 0; at < text.size(); ++at) {
@@ -89,8 +100,12 @@ absl::StatusOr<std::string> Screened(std::string_view text) {
         return NotJsonAt(text, at, "'-' is not a number.");
     } else if ((c == ',' || c == '[' || c == '{') && ++values > kMostValues) {
       return Invalid("holds over ", kMostValues, " JSON values");
+    } else if (c == '`' || c == '\'' || c == '#' || !absl::ascii_isascii(c)) {
+      return NotJsonAt(text, at, Unexpected(text.substr(at)));
     }
   }
+  if (absl::StripAsciiWhitespace(screened).empty())
+    return NotJson("It is empty.");
   return screened;
 }
 

@@ -108,6 +108,9 @@ TEST(Json, SaysWhereTheTextIsWrong) {
       {"{} /* open", "Column 4 A comment needs"},
       {"{} /*/", "Column 4 A comment needs"},
       {"/*\n*/ {\"a\": 1 /**/ 2 \"b\": 3}", "Line 2, Column 17 Missing ','"},
+      {"```json\n{}\n```", "Column 1 Unexpected text: ```json"},
+      {"{\xC2\xA0}", R"(Column 2 Unexpected text: \xc2\xa0)"},
+      {"\xEF\xBB\xBF // Later.\r\n", "It is empty"},
       {"{} x", "Column 4 Extra"},
   };
   for (const auto& [text, message] : cases) {
@@ -146,6 +149,7 @@ TEST(Config, ErrorsNameTheKeyAndTheValueOrTheNearestName) {
       {R"({"router": {"type": "softmax_topk"}})", R"(mean "softmax_top_k")"},
       {R"({"router": {"type": "x"}})", "node_limited"},
       {R"({"experts": {"type": "x"}})", "swiglu"},
+      {R"({"experts": {"type": "SWIGLU"}})", R"(mean "swiglu")"},
       {R"({"backend": {"type": "x"}})", "highway"},
       {R"({"experts": {"weights": "bf61"}})", "int8"},
       {R"({"router": {"top_k": 7}})", "router.top_k is 7"},
