@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backends/highway/tasks.h"
+#include "moe/device/transfer.h"
 #include "moe/simd/quantize.h"
 #include "moe/simd/rows.h"
 
@@ -116,9 +117,8 @@ class JobQueue {
     waiting_.next_matrix = matrix;
     waiting_.next_panel = panels.first;
     Flush();
-    const int32_t* index = all_.rows == GroupedProduct::Rows::kByToken
-                               ? all_.plan.tokens.data()
-                               : nullptr;
+    const int32_t* index =
+        all_.by == By::kToken ? all_.plan.tokens.data() : nullptr;
     waiting_ = {matrix,
                 {all_.input, index, slice.first, slice.count},
                 panels.first,
@@ -196,16 +196,17 @@ void SumColumns(const Plan& plan, PanelRange panels, int64_t begin, int64_t end,
 // For few rows and many threads: keeps every row's sums, then adds them up.
 void KeepThenSum(const GroupedProduct& all, Context& context,
                  const TileSink& adder) {
+  const int64_t first = all.plan.offsets.front();
   const int64_t rows = all.plan.rows();
   float* const kept =
       context.scratch().Allocate<float>(all.panels * rows * kPanel).data();
   RunTiles(all, context, SumKeeper(kept, kPanel, rows * kPanel));
-  context.ForRanges(
-      all.panels, rows * kPanel,
-      [&](int64_t begin, int64_t end, int /*worker*/) {
-        for (int64_t panel = begin; panel < end; ++panel)
-          adder.Take({kept + panel * rows * kPanel, 0, rows, panel});
-      });
+  context.ForRanges(all.panels, rows * kPanel,
+                    [&](int64_t begin, int64_t end, int /*worker*/) {
+                      for (int64_t panel = begin; panel < end; ++panel)
+                        adder.Take({kept + (panel * rows + first) * kPanel,
+                                    first, rows - first, panel});
+                    });
 }
 
 // A thread owns some columns of some tokens and adds the experts in order, so
@@ -251,12 +252,15 @@ void RunSum(const GroupedProduct& all, Context& context, const float* weights,
   });
 }
 
-// Undoes the weights' rotation in each row, and then calls body(row).
+// Undoes the weights' rotation in each row from `first`, and then calls
+// body(row).
 template <typename Body>
-void RotateRowsBack(const Context& context, Tensor sums, const Body& body) {
+void RotateRowsBack(const Context& context, Tensor sums, int64_t first,
+                    const Body& body) {
   context.ForRanges(
-      sums.rows, sums.cols, [&](int64_t begin, int64_t end, int /*worker*/) {
-        for (int64_t row = begin; row < end; ++row) {
+      sums.rows - first, sums.cols,
+      [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t row = first + begin; row < first + end; ++row) {
           for (int64_t col = 0; col < sums.cols; col += kLongestRotation) {
             RotateBack(std::span(sums.Row(row) + col,
                                  std::min(kLongestRotation, sums.cols - col)));
@@ -296,7 +300,7 @@ void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
   const Tensor sums = context.scratch().AllocateTensor(DType::kF32, plan.rows(),
                                                        panels * kPanel);
   RunTiles(*this, context, SumKeeper(sums.Row(0), sums.stride, kPanel));
-  RotateRowsBack(context, sums, [&](int64_t row) {
+  RotateRowsBack(context, sums, plan.offsets.front(), [&](int64_t row) {
     for (int64_t panel = 0; panel < panels; ++panel)
       sink.Take({sums.Row(row) + panel * kPanel, row, 1, panel});
   });
@@ -306,11 +310,9 @@ void GroupedProduct::SumInto(Context& context, const float* weights,
                              Tensor y) const {
   if (!product.rotates_outputs()) return RunSum(*this, context, weights, y);
   const Arena::Scope scope(context.scratch());
-  const Tensor sums =
-      context.scratch().AllocateTensor(DType::kF32, y.rows, panels * kPanel);
-  std::fill_n(sums.Row(0), sums.rows * sums.stride, 0.0F);
+  const Tensor sums = ScratchZeros(context, y.rows, panels * kPanel);
   RunSum(*this, context, weights, sums);
-  RotateRowsBack(context, sums, [&](int64_t row) {
+  RotateRowsBack(context, sums, 0, [&](int64_t row) {
     AddScaled(1, DType::kF32, sums.Row(row), std::span(y.Row(row), y.cols));
   });
 }

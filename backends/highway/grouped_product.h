@@ -20,8 +20,6 @@ ConstTensor PrepareInput(Context& context, const InputLayout& layout,
                          ConstTensor source, int64_t reads);
 
 struct GroupedProduct {
-  enum class Rows : uint8_t { kByToken, kByRow };
-
   // Gives every tile of sums to `sink`. Tasks are (expert, rows, panels), so
   // one token or one hot expert still makes many.
   void ForEachTile(Context& context, const TileSink& sink) const;
@@ -34,9 +32,9 @@ struct GroupedProduct {
   const PackedMatrix& matrix;
   const float* bias;  // [groups, matrix rows], added to the sums; or null.
   int64_t panels;     // Of outputs.
-  const Plan& plan;
+  const Plan& plan;   // Its first offset need not be 0.
   ConstTensor input;  // From PrepareInput.
-  Rows rows;
+  By by;              // What the input has a row for.
 };
 
 }  // namespace moe

@@ -17,8 +17,6 @@
 namespace moe {
 namespace {
 
-using Rows = GroupedProduct::Rows;
-
 const PackedMatrix& Packed(const Linear& linear) {
   return static_cast<const PackedMatrix&>(*linear.weight);
 }
@@ -76,12 +74,11 @@ class BackwardActivator final : public TileSink {
 // A forward product over the plan, with its input prepared in scratch memory.
 GroupedProduct OverGroups(Context& context, const Product& product,
                           const Plan& plan, const Linear& linear,
-                          ConstTensor input, Rows rows) {
+                          ConstTensor input, By by) {
   const int64_t panels = Packed(linear).order().panels();
   const ConstTensor prepared =
       PrepareInput(context, product.input(), input, plan.rows() * panels);
-  return {product, Packed(linear), BiasOf(linear), panels, plan, prepared,
-          rows};
+  return {product, Packed(linear), BiasOf(linear), panels, plan, prepared, by};
 }
 
 // Adds weights[r] * grad_out[r] to the gradient of each row's bias.
@@ -157,7 +154,7 @@ class HighwayBackend final : public Backend {
     const Arena::Scope scope(context.scratch());
     const PackedMatrix& matrix = Packed(linear);
     const Product product = ForwardProduct(matrix);
-    OverGroups(context, product, plan, linear, x, Rows::kByToken)
+    OverGroups(context, product, plan, linear, x, By::kToken)
         .ForEachTile(context,
                      Activator({activation, matrix.spec().gated, hidden, pre}));
     return absl::OkStatus();
@@ -168,7 +165,7 @@ class HighwayBackend final : public Backend {
                              Tensor y) const override {
     const Arena::Scope scope(context.scratch());
     const Product product = ForwardProduct(Packed(linear));
-    OverGroups(context, product, plan, linear, hidden, Rows::kByRow)
+    OverGroups(context, product, plan, linear, hidden, By::kRow)
         .SumInto(context, WeightsOf(plan), y);
     return absl::OkStatus();
   }
@@ -201,8 +198,7 @@ class HighwayBackend final : public Backend {
             tracked ? scratch.AllocateTensor(grad_out.type, plan.rows(), width)
                     : Tensor(),
         .dots = scratch.AllocateTensor(DType::kF32, panels, plan.rows())};
-    GroupedProduct{product, matrix,   nullptr,       panels,
-                   plan,    grad_out, Rows::kByToken}
+    GroupedProduct{product, matrix, nullptr, panels, plan, grad_out, By::kToken}
         .ForEachTile(context, BackwardActivator(stage));
     SumWeightGradients(context, plan, stage.dots, linear, grad_y, grad_weights);
     if (tracked) {
@@ -227,8 +223,7 @@ class HighwayBackend final : public Backend {
     const ConstTensor grad_out =
         PrepareInput(context, product.input(), grad_pre, plan.rows() * panels);
     if (grad_x.present()) {
-      GroupedProduct{product, matrix,   nullptr,     panels,
-                     plan,    grad_out, Rows::kByRow}
+      GroupedProduct{product, matrix, nullptr, panels, plan, grad_out, By::kRow}
           .SumInto(context, nullptr, grad_x);
     }
     if (gradients.Tracks(&matrix)) {

@@ -125,7 +125,7 @@ InputLayout::InputLayout(const TileKernels& kernels, const Format& weights,
                 ? DType::kBF16
                 : DType::kF32),
       values_per_word_(ValuesPerWord(arithmetic_)),
-      rotated_(IsRotated(weights)),
+      rotated_(weights.rotated()),
       cols_(cols),
       padded_(RoundUp(cols, weights.geometry().granule)),
       value_words_(padded_ / values_per_word_),

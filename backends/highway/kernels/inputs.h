@@ -12,11 +12,6 @@
 
 namespace moe {
 
-inline bool IsRotated(const Format& format) {
-  return format.type == Format::Type::kInt8 ||
-         format.type == Format::Type::kInt4;
-}
-
 // A row is its values, padded like the weights, and then for integers an
 // InputBlock for each of the weights' blocks.
 class InputLayout {

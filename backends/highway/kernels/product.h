@@ -71,7 +71,7 @@ class Product {
   const InputLayout& input() const { return input_; }
   // Whether each row of results still needs RotateBack, in whole panels. That
   // costs far less than undoing the rotation of the weights.
-  bool rotates_outputs() const { return transposed_ && IsRotated(stored_); }
+  bool rotates_outputs() const { return transposed_ && stored_.rotated(); }
   // What reading the weights for one panel of outputs costs.
   int64_t panel_bytes() const { return format_.RowWords(depth_) * kPanel * 4; }
 
