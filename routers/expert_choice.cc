@@ -5,6 +5,7 @@
 // That looks at later tokens, and in a batch of one every expert would take the
 // token. So by default, at inference each token takes its own best K.
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -17,16 +18,24 @@ namespace {
 std::span<const uint64_t> Cutoffs(Context& context, const RouterInput& input) {
   const int64_t seats = CeilDiv(input.tokens() * input.top_k, input.experts());
   const auto cutoffs = context.scratch().Allocate<uint64_t>(input.experts());
-  const PerWorker<uint64_t> queues(context, input.tokens());
+  // Neighbours' scores share a cache line, so they are gathered together.
+  constexpr int64_t kTogether = 8;
+  const int64_t tokens = input.tokens();
+  const PerWorker<uint64_t> queues(context, kTogether * tokens);
   context.ForRanges(
-      input.experts(), 16 * input.tokens(),
+      input.experts(), 16 * tokens,
       [&](int64_t begin, int64_t end, int worker) {
         const std::span<uint64_t> queue = queues[worker];
-        for (int32_t expert = begin; expert < end; ++expert) {
-          for (int64_t token = 0; token < input.tokens(); ++token) {
-            queue[token] = Priority(input.ScoresOf(token)[expert], token);
+        for (int64_t first = begin; first < end; first += kTogether) {
+          const int64_t count = std::min(kTogether, end - first);
+          for (int64_t token = 0; token < tokens; ++token) {
+            const float* scores = &input.ScoresOf(token)[first];
+            for (int64_t i = 0; i < count; ++i)
+              queue[i * tokens + token] = Priority(scores[i], token);
           }
-          cutoffs[expert] = Cutoff(queue, seats);
+          for (int64_t i = 0; i < count; ++i)
+            cutoffs[first + i] =
+                Cutoff(queue.subspan(i * tokens, tokens), seats);
         }
       });
   return cutoffs;
