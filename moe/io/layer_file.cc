@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
@@ -35,8 +37,9 @@ Shape ShapeInFile(const ParameterSpec& spec) {
 }
 
 // Reads a batch of ranges in parallel, then appends them.
-absl::Status WriteRows(const StoredParameter& parameter, Context& context,
-                       OutputFile& file) {
+absl::Status WriteRows(
+    const StoredParameter& parameter, Context& context,
+    absl::FunctionRef<absl::Status(const char*, int64_t)> append) {
   constexpr int64_t kRangesPerWorker = 16;
   constexpr int64_t kRows = Parameter::kMostRowsAtOnce;
   const ParameterSpec& spec = parameter.spec;
@@ -70,10 +73,51 @@ absl::Status WriteRows(const StoredParameter& parameter, Context& context,
       return absl::OkStatus();
     }));
     MOE_RETURN_IF_ERROR(
-        file.Write(staging.As<char>(),
-                   (rows_before(end) - rows_before(begin)) * row_bytes));
+        append(staging.As<char>(),
+               (rows_before(end) - rows_before(begin)) * row_bytes));
   }
   return absl::OkStatus();
+}
+
+// The i-th expert of a per-expert parameter.
+StoredParameter OneExpert(const StoredParameter& all, int64_t i) {
+  StoredParameter one = {all.spec};
+  one.spec.shape.front() = 1;
+  one.open = [&all, i]() -> StoredParameter::Reader {
+    return [&all, i, read = all.open()](RowRange range, uint32_t* words,
+                                        Arena& scratch) {
+      (all.spec.shape.size() == 2 ? range.first : range.group) += i;
+      return read(range, words, scratch);
+    };
+  };
+  return one;
+}
+
+void AddConfig(SafetensorsWriter& writer, int64_t index,
+               const LayerConfig& layer) {
+  Json::Value config = layer.ToJson();
+  config.removeMember("backend");
+  writer.SetMetadata(kVersionKey, absl::StrCat(kLayerFileVersion));
+  writer.SetMetadata(absl::StrCat(PrefixOf(index), kConfig),
+                     ToJsonText(config));
+}
+
+void AddWhole(SafetensorsWriter& writer, Context& context, int64_t index,
+              const StoredParameter& parameter) {
+  const ParameterSpec& spec = parameter.spec;
+  writer.Add(
+      PrefixOf(index) + spec.name, ElementTypeFor(spec.format),
+      ShapeInFile(spec), [parameter, &context](OutputFile& file) {
+        if (!parameter.spec.held.empty()) {
+          return Invalid(
+              parameter.spec.name,
+              " is divided among ranks, so saving it takes a GatheringWriter");
+        }
+        return WriteRows(parameter, context,
+                         [&](const char* rows, int64_t bytes) {
+                           return file.Write(rows, bytes);
+                         });
+      });
 }
 
 absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
@@ -95,24 +139,38 @@ absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
 
 void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer) {
-  const std::string prefix = PrefixOf(index);
-  Json::Value config = layer.config.ToJson();
-  config.removeMember("backend");
-  writer.SetMetadata(kVersionKey, absl::StrCat(kLayerFileVersion));
-  writer.SetMetadata(absl::StrCat(prefix, kConfig), ToJsonText(config));
+  AddConfig(writer, index, layer.config);
+  for (const StoredParameter& parameter : layer.parameters)
+    AddWhole(writer, context, index, parameter);
+}
+
+void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
+              const StoredLayer& layer) {
+  AddConfig(writer.whole(), index, layer.config);
   for (const StoredParameter& parameter : layer.parameters) {
     const ParameterSpec& spec = parameter.spec;
-    writer.Add(prefix + spec.name, ElementTypeFor(spec.format),
-               ShapeInFile(spec), [parameter, &context](OutputFile& file) {
-                 return WriteRows(parameter, context, file);
-               });
+    if (spec.held.empty()) {
+      AddWhole(writer.whole(), context, index, parameter);
+      continue;
+    }
+    writer.AddDivided(*layer.partition, PrefixOf(index) + spec.name,
+                      ElementTypeFor(spec.format), ShapeInFile(spec),
+                      [parameter, &context](int64_t i, std::span<char> expert) {
+                        char* next = expert.data();
+                        return WriteRows(OneExpert(parameter, i), context,
+                                         [&](const char* rows, int64_t bytes) {
+                                           next =
+                                               std::copy_n(rows, bytes, next);
+                                           return absl::OkStatus();
+                                         });
+                      });
   }
 }
 
 absl::Status SaveLayer(const MoELayer& layer,
                        const std::filesystem::path& path) {
   Context context = layer.NewContext();
-  SafetensorsWriter writer;
+  GatheringWriter writer;
   AddLayer(writer, context, 0, StoredLayer::Of(layer));
   return writer.Write(path);
 }

@@ -23,6 +23,7 @@
 
 #include "absl/status/statusor.h"
 #include "moe/base/context.h"
+#include "moe/io/gathering_writer.h"
 #include "moe/io/safetensors_reader.h"
 #include "moe/io/safetensors_writer.h"
 #include "moe/io/stored_layer.h"
@@ -39,7 +40,12 @@ inline constexpr int64_t kLayerFileVersion = 1;
 void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer);
 
-// A file of that one layer, as layer 0.
+// The same for a layer that may be divided among ranks.
+void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
+              const StoredLayer& layer);
+
+// A file of that one layer, as layer 0. Ranks call it together, and write the
+// file that one process would.
 absl::Status SaveLayer(const MoELayer& layer,
                        const std::filesystem::path& path);
 

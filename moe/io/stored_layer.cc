@@ -38,7 +38,16 @@ absl::Status ReadValues(const ParameterSpec& spec,
 
 absl::Status StoredParameter::CopyTo(Context& context,
                                      Parameter& parameter) const {
-  const Reader read = open();
+  const Reader read_whole = open();
+  const Reader read = [&](RowRange range, uint32_t* words, Arena& arena) {
+    while (range.count > 0) {
+      const RowRange part = parameter.spec().InWhole(range);
+      MOE_RETURN_IF_ERROR(read_whole(part, words, arena));
+      words += part.count * spec.row_words();
+      range = {range.group, range.first + part.count, range.count - part.count};
+    }
+    return absl::OkStatus();
+  };
   std::vector<Arena> scratch(context.workers());
   if (parameter.spec().format == spec.format) {
     return parameter.WriteEncoded(
@@ -56,7 +65,7 @@ absl::Status StoredParameter::CopyTo(Context& context,
 }
 
 StoredLayer StoredLayer::Of(const MoELayer& layer) {
-  StoredLayer stored{.config = layer.config()};
+  StoredLayer stored{.config = layer.config(), .partition = layer.partition()};
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
     const Parameter* parameter = &layer.parameters()[i];
     const auto read = [parameter](RowRange range, uint32_t* words, Arena&) {
@@ -99,14 +108,18 @@ absl::Status StoredLayer::CheckFits(const LayerConfig& changed) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<MoELayer> StoredLayer::Load(const LayerConfig& changed) const {
-  MOE_RETURN_IF_ERROR(CheckFits(changed));
-  return MoELayer::Create(changed, [&](Context& context, Parameter& parameter) {
-    const StoredParameter* stored = Find(parameter.spec().name);
-    return stored != nullptr
-               ? stored->CopyTo(context, parameter)
-               : parameter.Initialize(context, RandomKey(changed.seed));
-  });
+absl::StatusOr<MoELayer> StoredLayer::Load(
+    const LayerConfig& changed, const Parallelism& parallelism) const {
+  MOE_RETURN_IF_ERROR(parallelism.Report(CheckFits(changed)));
+  return MoELayer::Create(
+      changed,
+      [&](Context& context, Parameter& parameter) {
+        const StoredParameter* stored = Find(parameter.spec().name);
+        return stored != nullptr
+                   ? stored->CopyTo(context, parameter)
+                   : parameter.Initialize(context, RandomKey(changed.seed));
+      },
+      parallelism);
 }
 
 absl::StatusOr<StoredLayer> StoredModel::Layer(int64_t index) const {

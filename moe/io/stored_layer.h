@@ -27,8 +27,8 @@ struct StoredParameter {
   using Reader = std::function<absl::Status(RowRange range, uint32_t* words,
                                             Arena& scratch)>;
 
-  // Writes `parameter`, which has this shape. If it has this format too, the
-  // words are kept as they are.
+  // Writes `parameter`, which has this shape or holds some of these experts. If
+  // it has this format too, the words are kept as they are.
   absl::Status CopyTo(Context& context, Parameter& parameter) const;
 
   ParameterSpec spec;
@@ -52,12 +52,16 @@ struct StoredLayer {
   // The same weights with another backend, format or router. A new router's own
   // parameters get their initial values, and the old one's are left out; any
   // other difference in the parameters is an error.
-  absl::StatusOr<MoELayer> Load(const LayerConfig& changed) const;
+  // On ranks, each reads only the experts that it is to hold.
+  absl::StatusOr<MoELayer> Load(const LayerConfig& changed,
+                                const Parallelism& parallelism = {}) const;
   // Whether Load(changed) would find that the parameters fit.
   absl::Status CheckFits(const LayerConfig& changed) const;
 
   LayerConfig config;
   std::vector<StoredParameter> parameters;
+  // Set in a view of one rank's part of a layer, which can only be saved.
+  const Partition* partition = nullptr;
 };
 
 // The MoE layers of a model. moe/pretrained/open_model.h opens any kind.

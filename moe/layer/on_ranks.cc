@@ -13,6 +13,7 @@
 #include "moe/base/random.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
+#include "moe/device/transfer.h"
 
 namespace moe {
 namespace {
@@ -110,23 +111,33 @@ absl::Status CheckCopiesAgree(const ParameterSet& parameters) {
   return absl::OkStatus();
 }
 
-absl::Status RunOnRanks(Context& /*context*/, const ParameterSet& parameters,
+absl::Status RunOnRanks(Context& context, const ParameterSet& parameters,
                         Gradients* gradients,
                         absl::FunctionRef<absl::Status()> pass) {
   if (parameters.partition() == nullptr) return pass();
   Ranks& ranks = parameters.partition()->ranks();
   // Every rank has the sum of the earlier passes, which must count once.
-  absl::Status status =
-      ForEachCopied(parameters, gradients, [&](const Parameter& parameter) {
-        if (ranks.rank() > 0) std::ranges::fill(gradients->Of(parameter), 0.0F);
-        return absl::OkStatus();
-      });
+  const auto forget = [&](const Parameter& parameter) {
+    Context& here = context.On(parameter.device());
+    const std::span<float> values = gradients->Of(parameter, here);
+    FillWithZeros(here, {values.data(), 1, std::ssize(values)});
+    return absl::OkStatus();
+  };
+  const auto sum = [&](const Parameter& parameter) {
+    Context& here =
+        context.On(ranks.takes_device_memory() ? parameter.device() : nullptr);
+    const std::span<float> values = gradients->Of(parameter, here);
+    const bool on_device = here.device() != nullptr;
+    if (on_device) here.stream()->Wait();
+    return ranks.Sum(
+        {parameter.spec().name},
+        {values.data(), std::ssize(values), Numbers::kFloat, on_device});
+  };
+  absl::Status status;
+  if (ranks.rank() > 0) status = ForEachCopied(parameters, gradients, forget);
   status = ranks.Report(status.ok() ? pass() : status);
   // Even after a failure, or the copies of a parameter would drift apart.
-  status.Update(ranks.Report(
-      ForEachCopied(parameters, gradients, [&](const Parameter& parameter) {
-        return ranks.Sum(parameter.spec().name, gradients->Of(parameter));
-      })));
+  status.Update(ranks.Report(ForEachCopied(parameters, gradients, sum)));
   return status;
 }
 

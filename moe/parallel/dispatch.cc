@@ -30,12 +30,10 @@ Tensor NewSums(Context& context, int64_t rows, int64_t cols) {
 
 class Dispatch final : public Expert {
  public:
-  Dispatch(std::unique_ptr<Expert> inner, const Partition& partition,
-           bool weighs_output)
+  Dispatch(std::unique_ptr<Expert> inner, const Partition& partition)
       : inner_(std::move(inner)),
         partition_(partition),
-        each_row_(partition.parallelism.combine == Combine::kRows),
-        weighs_at_home_(each_row_ && weighs_output) {}
+        each_row_(partition.parallelism.combine == Combine::kRows) {}
 
   bool RunsOnDevices() const override { return inner_->RunsOnDevices(); }
 
@@ -55,12 +53,12 @@ class Dispatch final : public Expert {
     }
     const Plan own = OwnPlan(context, itinerary, inputs.rows);
     const Tensor outputs = NewSums(context, inputs.rows, x.cols);
-    // One process rounds a product and its addition once, together.
-    MOE_RETURN_IF_ERROR(
-        inner_->Forward(context, weighs_at_home_ ? own.Unweighted() : own,
-                        inputs, outputs, saved));
+    // A row that is returned by itself is weighed at home, since one process
+    // rounds that product and its addition together.
+    MOE_RETURN_IF_ERROR(inner_->Forward(
+        context, each_row_ ? own.Unweighted() : own, inputs, outputs, saved));
     return BringHome(context, itinerary, outputs,
-                     weighs_at_home_ ? plan : plan.Unweighted(), y);
+                     each_row_ ? plan : plan.Unweighted(), y);
   }
 
   absl::Status Backward(Context& context, const Plan& plan, ConstTensor x,
@@ -187,15 +185,13 @@ class Dispatch final : public Expert {
   std::unique_ptr<Expert> inner_;
   const Partition& partition_;
   bool each_row_;
-  bool weighs_at_home_;
 };
 
 }  // namespace
 
 std::unique_ptr<Expert> WithDispatch(std::unique_ptr<Expert> inner,
-                                     const Partition& partition,
-                                     bool weighs_output) {
-  return std::make_unique<Dispatch>(std::move(inner), partition, weighs_output);
+                                     const Partition& partition) {
+  return std::make_unique<Dispatch>(std::move(inner), partition);
 }
 
 }  // namespace moe

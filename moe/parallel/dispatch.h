@@ -12,11 +12,9 @@ namespace moe {
 
 // The result takes plans of all the experts, for this rank's tokens. Every rank
 // must call it, in both passes, even with no token. `inner` has the experts
-// that the rank holds; `weighs_output` says that it is linear in a row's
-// weight.
+// that the rank holds.
 std::unique_ptr<Expert> WithDispatch(std::unique_ptr<Expert> inner,
-                                     const Partition& partition,
-                                     bool weighs_output);
+                                     const Partition& partition);
 
 }  // namespace moe
 

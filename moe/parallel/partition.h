@@ -24,6 +24,11 @@ enum class Combine : uint8_t {
 
 // How to divide a layer. All ranks must ask for the same.
 struct Parallelism {
+  // Ranks::Report, if there are ranks.
+  absl::Status Report(const absl::Status& status) const {
+    return ranks == nullptr ? status : ranks->Report(status);
+  }
+
   std::shared_ptr<Ranks> ranks;  // Null for a whole layer in one process.
   // Measured tokens for each of the router's choices, to place the experts by.
   std::vector<int64_t> load;
@@ -41,6 +46,11 @@ struct Partition {
   Placement placement;
   int64_t id;  // Tells the layers of a job apart.
 };
+
+// Null for null.
+inline Ranks* RanksOf(const Partition* partition) {
+  return partition == nullptr ? nullptr : &partition->ranks();
+}
 
 }  // namespace moe
 

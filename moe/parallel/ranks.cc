@@ -190,4 +190,16 @@ absl::Status Ranks::Finish(const absl::Status& status) {
   return first;
 }
 
+absl::Status SumOverRanks(Ranks* ranks, std::string_view name,
+                          std::span<double> values) {
+  return ranks == nullptr ? absl::OkStatus() : ranks->Sum(name, values);
+}
+
+absl::StatusOr<bool> OnAnyRank(Ranks* ranks, std::string_view name,
+                               bool value) {
+  double count = value ? 1 : 0;
+  MOE_RETURN_IF_ERROR(SumOverRanks(ranks, name, {&count, 1}));
+  return count > 0;
+}
+
 }  // namespace moe

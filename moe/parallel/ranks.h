@@ -93,6 +93,11 @@ class Ranks {
   int64_t bytes_sent_ = 0;
 };
 
+// For code that also runs with no ranks, where `ranks` is null.
+absl::Status SumOverRanks(Ranks* ranks, std::string_view name,
+                          std::span<double> values);
+absl::StatusOr<bool> OnAnyRank(Ranks* ranks, std::string_view name, bool value);
+
 }  // namespace moe
 
 #endif  // MOE_PARALLEL_RANKS_H_

@@ -27,6 +27,18 @@ struct Prices {
   std::span<int64_t> sequence_of_token;  // [T]
 };
 
+// What the losses count in the whole batch, on all its ranks.
+struct Census {
+  std::span<const int32_t> chosen;  // Of this rank's tokens, for the balances.
+  std::span<const int64_t> counts;  // [E]
+  int64_t tokens;
+  int64_t sequences;  // That have tokens.
+};
+
+bool Balances(const AuxiliaryWeights& weights) {
+  return weights.batch_balance != 0 || weights.sequence_balance != 0;
+}
+
 std::span<int32_t> PlainTopK(Context& context, const RouterLogits& batch) {
   const ConstTensor logits = batch.logits;
   const int64_t k = batch.top_k;
@@ -41,13 +53,41 @@ std::span<int32_t> PlainTopK(Context& context, const RouterLogits& batch) {
   return chosen;
 }
 
-// `chosen` holds the `top_k` experts of each token of one run of tokens.
-void PriceExperts(std::span<const int32_t> chosen, int64_t top_k, double weight,
-                  std::span<int64_t> counts, float* prices) {
+void Count(std::span<const int32_t> chosen, std::span<int64_t> counts) {
   std::ranges::fill(counts, 0);
   for (const int32_t expert : chosen) ++counts[expert];
-  const auto assignments = static_cast<double>(chosen.size());
-  const double tokens = assignments / static_cast<double>(top_k);
+}
+
+int64_t CountSequences(const RouterLogits& batch) {
+  const std::span<const int64_t> offsets = batch.sequence_offsets;
+  if (batch.logits.rows == 0) return 0;
+  int64_t sequences = offsets.empty() ? 1 : 0;
+  for (size_t s = 1; s < offsets.size(); ++s) {
+    sequences += offsets[s] > offsets[s - 1] ? 1 : 0;
+  }
+  return sequences;
+}
+
+absl::StatusOr<Census> TakeCensus(Context& context, const RouterLogits& batch,
+                                  const AuxiliaryWeights& weights) {
+  const int64_t experts = batch.logits.cols;
+  const std::span<const int32_t> chosen =
+      Balances(weights) ? PlainTopK(context, batch) : std::span<int32_t>();
+  const auto counts = context.scratch().Allocate<int64_t>(experts + 2);
+  Count(chosen, counts);
+  counts[experts] = batch.logits.rows;
+  counts[experts + 1] = CountSequences(batch);
+  if (batch.ranks != nullptr)
+    MOE_RETURN_IF_ERROR(batch.ranks->Sum("the counts for the losses", counts));
+  return Census{chosen, counts.first(experts), counts[experts],
+                counts[experts + 1]};
+}
+
+// `counts` are of the `top_k` experts of each of `token_count` tokens.
+void PriceExperts(std::span<const int64_t> counts, int64_t token_count,
+                  int64_t top_k, double weight, float* prices) {
+  const auto assignments = static_cast<double>(token_count * top_k);
+  const auto tokens = static_cast<double>(token_count);
   const double unit =
       weight * static_cast<double>(counts.size()) / (assignments * tokens);
   for (size_t e = 0; e < counts.size(); ++e) {
@@ -56,33 +96,31 @@ void PriceExperts(std::span<const int32_t> chosen, int64_t top_k, double weight,
 }
 
 Prices PriceAll(Context& context, const RouterLogits& batch,
-                const AuxiliaryWeights& weights) {
+                const Census& census, const AuxiliaryWeights& weights) {
   const int64_t experts = batch.logits.cols;
   const int64_t k = batch.top_k;
   const std::array<int64_t, 2> whole = {0, batch.logits.rows};
   const std::span<const int64_t> offsets =
       batch.sequence_offsets.empty() ? whole : batch.sequence_offsets;
-  int64_t sequences = 0;
-  for (size_t s = 1; s < offsets.size(); ++s) {
-    sequences += offsets[s] > offsets[s - 1] ? 1 : 0;
-  }
-
   Arena& scratch = context.scratch();
   const Prices prices = {
       scratch.AllocateTensor(DType::kF32, 1, experts),
-      scratch.AllocateTensor(DType::kF32, sequences, experts),
+      scratch.AllocateTensor(DType::kF32, CountSequences(batch), experts),
       scratch.Allocate<int64_t>(batch.logits.rows)};
-  const std::span<const int32_t> chosen = PlainTopK(context, batch);
+
   const std::span<int64_t> counts = scratch.Allocate<int64_t>(experts);
-  PriceExperts(chosen, k, weights.batch_balance, counts, prices.batch.Row(0));
+  PriceExperts(census.counts, census.tokens, k, weights.batch_balance,
+               prices.batch.Row(0));
   int64_t row = 0;
   for (size_t s = 1; s < offsets.size(); ++s) {
     const int64_t first = offsets[s - 1];
     const int64_t length = offsets[s] - first;
     if (length == 0) continue;
-    PriceExperts(chosen.subspan(first * k, length * k), k,
-                 weights.sequence_balance / static_cast<double>(sequences),
-                 counts, prices.sequences.Row(row));
+    Count(census.chosen.subspan(first * k, length * k), counts);
+    PriceExperts(
+        counts, length, k,
+        weights.sequence_balance / static_cast<double>(census.sequences),
+        prices.sequences.Row(row));
     std::ranges::fill(prices.sequence_of_token.subspan(first, length), row++);
   }
   return prices;
@@ -103,9 +141,9 @@ double ZTerm(double weight, std::span<const float> logits,
 class BalanceTerms {
  public:
   BalanceTerms(Context& context, const RouterLogits& batch,
-               const AuxiliaryWeights& weights)
+               const Census& census, const AuxiliaryWeights& weights)
       : gating_{.score = batch.score},
-        prices_(PriceAll(context, batch, weights)),
+        prices_(PriceAll(context, batch, census, weights)),
         everyone_(context.scratch().Allocate<int32_t>(batch.logits.cols)),
         p_(context, batch.logits.cols),
         grad_p_(context, batch.logits.cols) {
@@ -139,18 +177,16 @@ class BalanceTerms {
 };
 
 AuxiliaryLosses Compute(Context& context, const RouterLogits& batch,
-                        const AuxiliaryWeights& weights, Tensor grad_logits) {
+                        const Census& census, const AuxiliaryWeights& weights,
+                        Tensor grad_logits) {
   const int64_t tokens = batch.logits.rows;
   const int64_t experts = batch.logits.cols;
-  const Arena::Scope scope(context.scratch());
   std::optional<BalanceTerms> balance;
-  if (weights.batch_balance != 0 || weights.sequence_balance != 0) {
-    balance.emplace(context, batch, weights);
-  }
+  if (Balances(weights)) balance.emplace(context, batch, census, weights);
   const auto terms = context.scratch().Allocate<AuxiliaryLosses>(tokens);
   const PerWorker<float> scratch(context, experts);
   const PerWorker<float> unwanted(context, experts);
-  const double z_weight = weights.z / static_cast<double>(tokens);
+  const double z_weight = weights.z / static_cast<double>(census.tokens);
   const auto compute = [&](int64_t t, int worker) {
     const std::span<const float> logits(batch.logits.Row(t), experts);
     const std::span<float> gradient(
@@ -217,17 +253,22 @@ absl::Status AuxiliaryWeights::Check() const {
 RouterLogits RouterLogits::Of(const MoELayer& layer, const Cache& cache) {
   const Batch& batch = cache.real_batch();
   return {cache.logits(), batch.sequence_offsets, layer.router().gating().score,
-          batch.top_k > 0 ? batch.top_k : layer.top_k()};
+          batch.top_k > 0 ? batch.top_k : layer.top_k(),
+          RanksOf(layer.partition())};
 }
 
 absl::StatusOr<AuxiliaryLosses> ComputeAuxiliaryLosses(
     Context& context, const RouterLogits& batch,
     const AuxiliaryWeights& weights, Tensor grad_logits) {
   MOE_RETURN_IF_ERROR(weights.Check());
-  if (batch.logits.rows == 0) return AuxiliaryLosses();
-  MOE_RETURN_IF_ERROR(CheckShapes(batch, grad_logits));
+  if (batch.logits.rows > 0)
+    MOE_RETURN_IF_ERROR(CheckShapes(batch, grad_logits));
   return CatchOutOfMemory([&]() -> absl::StatusOr<AuxiliaryLosses> {
-    return Compute(context, batch, weights, grad_logits);
+    const Arena::Scope scope(context.scratch());
+    MOE_ASSIGN_OR_RETURN(const Census census,
+                         TakeCensus(context, batch, weights));
+    if (batch.logits.rows == 0) return AuxiliaryLosses();
+    return Compute(context, batch, census, weights, grad_logits);
   });
 }
 

@@ -55,6 +55,9 @@ struct RouterLogits {
   std::span<const int64_t> sequence_offsets;
   Score score = Score::kSoftmax;
   int64_t top_k = 1;
+  // If set, the batch is the union of theirs, and all compute the losses
+  // together. Each gets its own tokens' part of them.
+  Ranks* ranks = nullptr;
 };
 
 // All 0 if there are no tokens. Also writes the gradient of total() to

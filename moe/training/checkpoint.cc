@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <limits>
 #include <span>
@@ -60,6 +61,21 @@ void AddLoad(SafetensorsWriter& writer, const std::string& name,
   AddScalar(writer, name + ".tokens", load.tokens);
 }
 
+// `values` have the shape of `spec`.
+void AddArray(GatheringWriter& writer, std::string name,
+              const ParameterSpec& spec, const Partition* partition,
+              std::span<const float> values) {
+  if (spec.held.empty())
+    return writer.whole().Add(std::move(name), spec.shape, values);
+  writer.AddDivided(*partition, std::move(name), ElementType::kF32, spec.shape,
+                    [values](int64_t i, std::span<char> bytes) {
+                      std::memcpy(bytes.data(),
+                                  &values[i * bytes.size() / sizeof(float)],
+                                  bytes.size());
+                      return absl::OkStatus();
+                    });
+}
+
 bool AllFinite(std::span<const float> values) {
   return std::ranges::all_of(values, [](float x) { return std::isfinite(x); });
 }
@@ -88,13 +104,36 @@ class Section {
     return reader_.Find(prefix_ + name) != nullptr;
   }
 
+  absl::StatusOr<StoredTensor> Get(const std::string& name, ElementType type,
+                                   const Shape& shape) const {
+    MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
+                         reader_.Get(prefix_ + name));
+    MOE_RETURN_IF_ERROR(tensor.ExpectType(type));
+    MOE_RETURN_IF_ERROR(tensor.ExpectShape(shape));
+    return tensor;
+  }
+
   template <typename T>
   absl::Status Read(const std::string& name, const Shape& shape, T* to) const {
     MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
-                         reader_.Get(prefix_ + name));
-    MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementTypeOf<T>()));
-    MOE_RETURN_IF_ERROR(tensor.ExpectShape(shape));
+                         Get(name, ElementTypeOf<T>(), shape));
     return tensor.Read(0, tensor.size(), to);
+  }
+
+  // In the shape of `spec`, which may hold only some of the layer's `experts`.
+  absl::Status ReadArray(const std::string& name, const ParameterSpec& spec,
+                         int64_t experts, float* to) const {
+    if (spec.held.empty()) return Read(name, spec.shape, to);
+    Shape shape = spec.shape;
+    shape.front() = experts;
+    MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
+                         Get(name, ElementType::kF32, shape));
+    const int64_t size = tensor.size() / experts;
+    for (const int32_t expert : spec.held) {
+      MOE_RETURN_IF_ERROR(tensor.Read(expert * size, size, to));
+      to += size;
+    }
+    return absl::OkStatus();
   }
 
   absl::Status ReadCounts(const std::string& name, const Shape& shape,
@@ -127,7 +166,8 @@ class Section {
   }
 
   // After the parameter has its values.
-  absl::Status ReadState(Context& context, AdamWState& state) const {
+  absl::Status ReadState(Context& context, AdamWState& state,
+                         int64_t experts = 0) const {
     const ParameterSpec& spec = state.parameter().spec();
     const std::string name = "adamw." + spec.name;
     MOE_ASSIGN_OR_RETURN(const int64_t steps, Count(name + ".steps"));
@@ -140,8 +180,8 @@ class Section {
           !(state.master_is_current() && Has(tensor)))
         continue;
       MOE_RETURN_IF_ERROR(
-          Read(tensor, spec.shape,
-               state.mutable_values(AdamWState::Array(array)).data()));
+          ReadArray(tensor, spec, experts,
+                    state.mutable_values(AdamWState::Array(array)).data()));
     }
     return absl::OkStatus();
   }
@@ -155,7 +195,8 @@ class Section {
     MOE_ASSIGN_OR_RETURN(Load lifetime, ReadLoad("lifetime", experts));
     trainer.load() = LoadStatistics(std::move(window), std::move(lifetime));
     for (AdamWState& state : trainer.optimizer().states()) {
-      MOE_RETURN_IF_ERROR(ReadState(context, state));
+      MOE_RETURN_IF_ERROR(
+          ReadState(context, state, trainer.layer().config().experts.count));
     }
     return absl::OkStatus();
   }
@@ -168,18 +209,19 @@ class Section {
 }  // namespace
 
 void CheckpointWriter::AddStates(const std::string& prefix,
-                                 const AdamW& optimizer) {
+                                 const AdamW& optimizer,
+                                 const Partition* partition) {
   for (const AdamWState& state : optimizer.states()) {
     const ParameterSpec& spec = state.parameter().spec();
     const std::string name = absl::StrCat(prefix, "adamw.", spec.name);
-    AddScalar(writer_, name + ".steps", state.steps());
+    AddScalar(writer_.whole(), name + ".steps", state.steps());
     status_.Update(CatchOutOfMemory([&] { return CheckFinite(state); }));
     if (state.steps() == 0) continue;
     for (int array = 0; array < AdamWState::kArrays; ++array) {
       if (array == AdamWState::kMasterWeights && !state.master_is_current())
         continue;
-      writer_.Add(name + kArrayNames[array], spec.shape,
-                  state.values(AdamWState::Array(array)));
+      AddArray(writer_, name + kArrayNames[array], spec, partition,
+               state.values(AdamWState::Array(array)));
     }
   }
 }
@@ -190,15 +232,16 @@ void CheckpointWriter::AddTrainer(const Trainer& trainer) {
   TrainerOptions options = trainer.options();
   status_.Update(options.Check());
   for (const auto& [name, value] : NamedOptions(options)) {
-    AddScalar(writer_, prefix + name, *value);
+    AddScalar(writer_.whole(), prefix + name, *value);
   }
-  writer_.SetMetadata(prefix + "frozen", absl::StrJoin(trainer.frozen(), ","));
-  AddScalar(writer_, prefix + "steps", trainer.progress().steps);
-  AddScalar(writer_, prefix + "random_counter",
+  writer_.whole().SetMetadata(prefix + "frozen",
+                              absl::StrJoin(trainer.frozen(), ","));
+  AddScalar(writer_.whole(), prefix + "steps", trainer.progress().steps);
+  AddScalar(writer_.whole(), prefix + "random_counter",
             trainer.progress().random_counter);
-  AddLoad(writer_, prefix + "window", trainer.load().window());
-  AddLoad(writer_, prefix + "lifetime", trainer.load().lifetime());
-  AddStates(prefix, trainer.optimizer());
+  AddLoad(writer_.whole(), prefix + "window", trainer.load().window());
+  AddLoad(writer_.whole(), prefix + "lifetime", trainer.load().lifetime());
+  AddStates(prefix, trainer.optimizer(), trainer.layer().partition());
 }
 
 void CheckpointWriter::AddOptimizer(const std::string& name,
@@ -206,23 +249,29 @@ void CheckpointWriter::AddOptimizer(const std::string& name,
   const std::string prefix = OptimizerPrefix(name);
   for (const AdamWState& state : optimizer.states()) {
     const Parameter& parameter = state.parameter();
-    writer_.Add(prefix + parameter.spec().name, ElementType::kF32,
-                parameter.spec().shape, [&parameter](OutputFile& file) {
-                  const std::vector<float> values = parameter.ToFloats();
-                  return file.Write(values.data(),
-                                    std::ssize(values) * SizeOf(DType::kF32));
-                });
+    if (!parameter.spec().held.empty()) {
+      status_.Update(
+          Invalid(parameter.spec().name,
+                  " is divided among ranks: add its trainer instead"));
+      return;
+    }
+    writer_.whole().Add(
+        prefix + parameter.spec().name, ElementType::kF32,
+        parameter.spec().shape, [&parameter](OutputFile& file) {
+          const std::vector<float> values = parameter.ToFloats();
+          return file.Write(values.data(),
+                            std::ssize(values) * SizeOf(DType::kF32));
+        });
   }
-  AddStates(prefix, optimizer);
+  AddStates(prefix, optimizer, nullptr);
 }
 
 void CheckpointWriter::SetNotes(const Json::Value& notes) {
-  writer_.SetMetadata(kNotesKey, ToJsonText(notes));
+  writer_.whole().SetMetadata(kNotesKey, ToJsonText(notes));
 }
 
 absl::Status CheckpointWriter::Write(const std::filesystem::path& path) const {
-  MOE_RETURN_IF_ERROR(Within(path.string(), status_));
-  return CatchOutOfMemory([&] { return writer_.Write(path); });
+  return writer_.Write(path, Within(path.string(), status_));
 }
 
 absl::StatusOr<CheckpointReader> CheckpointReader::Open(
@@ -234,8 +283,24 @@ absl::StatusOr<CheckpointReader> CheckpointReader::Open(
   return CheckpointReader(std::move(file));
 }
 
+absl::StatusOr<Load> CheckpointReader::LifetimeLoad(int64_t index) const {
+  MOE_ASSIGN_OR_RETURN(const StoredLayer stored, file_.Layer(index));
+  return Section(file_.reader(), TrainerPrefix(index))
+      .ReadLoad("lifetime", stored.config.routing_choices());
+}
+
 absl::StatusOr<Trainer> CheckpointReader::LoadTrainer(
-    Context& context, int64_t index, const BackendConfig& backend) const {
+    Context& context, int64_t index, const BackendConfig& backend,
+    const Parallelism& parallelism) const {
+  absl::StatusOr<Trainer> trainer =
+      ReadTrainer(context, index, backend, parallelism);
+  MOE_RETURN_IF_ERROR(parallelism.Report(trainer.status()));
+  return trainer;
+}
+
+absl::StatusOr<Trainer> CheckpointReader::ReadTrainer(
+    Context& context, int64_t index, const BackendConfig& backend,
+    const Parallelism& parallelism) const {
   MOE_ASSIGN_OR_RETURN(const StoredLayer stored, file_.Layer(index));
   const SafetensorsReader& reader = file_.reader();
   const Section section(reader, TrainerPrefix(index));
@@ -247,12 +312,16 @@ absl::StatusOr<Trainer> CheckpointReader::LoadTrainer(
                        reader.Metadata(TrainerPrefix(index) + "frozen"));
   LayerConfig config = stored.config;
   config.backend = backend;
-  MOE_ASSIGN_OR_RETURN(MoELayer layer, stored.Load(config));
+  MOE_ASSIGN_OR_RETURN(MoELayer layer, stored.Load(config, parallelism));
   absl::StatusOr<Trainer> trainer =
       Trainer::Create(std::move(layer), options,
                       absl::StrSplit(frozen, ',', absl::SkipEmpty()));
   MOE_RETURN_IF_ERROR(Within(reader.path(), trainer.status()));
   MOE_RETURN_IF_ERROR(section.ReadProgress(context, *trainer));
+  if (parallelism.ranks != nullptr) {
+    MOE_RETURN_IF_ERROR(parallelism.ranks->CheckSame(
+        "the checkpoint's step", absl::StrCat(trainer->progress().steps)));
+  }
   return trainer;
 }
 
@@ -289,14 +358,15 @@ absl::Status SaveCheckpoint(Context& context, const Trainer& trainer,
 
 absl::StatusOr<Trainer> LoadCheckpoint(Context& context,
                                        const std::filesystem::path& path,
-                                       const BackendConfig& backend) {
-  MOE_ASSIGN_OR_RETURN(const CheckpointReader reader,
-                       CheckpointReader::Open(path));
-  if (reader.layers() != 1) {
-    return Invalid(path.string(), ": holds ", reader.layers(),
-                   " layers; choose one with CheckpointReader::LoadTrainer");
+                                       const BackendConfig& backend,
+                                       const Parallelism& parallelism) {
+  absl::StatusOr<CheckpointReader> reader = CheckpointReader::Open(path);
+  if (reader.ok() && reader->layers() != 1) {
+    reader = Invalid(path.string(), ": holds ", reader->layers(),
+                     " layers; choose one with CheckpointReader::LoadTrainer");
   }
-  return reader.LoadTrainer(context, 0, backend);
+  MOE_RETURN_IF_ERROR(parallelism.Report(reader.status()));
+  return reader->LoadTrainer(context, 0, backend, parallelism);
 }
 
 }  // namespace moe

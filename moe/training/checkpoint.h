@@ -5,6 +5,9 @@
 //
 // A file appears whole or not at all, and state that is not finite is refused,
 // so neither a kill, a full disk nor a diverged run costs the last checkpoint.
+//
+// Ranks make these calls together. They write the file that one process would,
+// and any number of ranks can resume from any checkpoint.
 
 #ifndef MOE_TRAINING_CHECKPOINT_H_
 #define MOE_TRAINING_CHECKPOINT_H_
@@ -18,8 +21,8 @@
 #include "json/value.h"
 #include "moe/base/context.h"
 #include "moe/config/config.h"
+#include "moe/io/gathering_writer.h"
 #include "moe/io/layer_file.h"
-#include "moe/io/safetensors_writer.h"
 #include "moe/training/adamw.h"
 #include "moe/training/trainer.h"
 
@@ -30,7 +33,8 @@ absl::Status SaveCheckpoint(Context& context, const Trainer& trainer,
 // A file does not say which backend wrote it.
 absl::StatusOr<Trainer> LoadCheckpoint(Context& context,
                                        const std::filesystem::path& path,
-                                       const BackendConfig& backend = {});
+                                       const BackendConfig& backend = {},
+                                       const Parallelism& parallelism = {});
 
 // For a whole model. What is added is borrowed until Write() returns.
 class CheckpointWriter {
@@ -48,10 +52,11 @@ class CheckpointWriter {
   absl::Status Write(const std::filesystem::path& path) const;
 
  private:
-  void AddStates(const std::string& prefix, const AdamW& optimizer);
+  void AddStates(const std::string& prefix, const AdamW& optimizer,
+                 const Partition* partition);
 
   Context& context_;
-  SafetensorsWriter writer_;
+  GatheringWriter writer_;
   int64_t layers_ = 0;
   absl::Status status_;
 };
@@ -63,8 +68,11 @@ class CheckpointReader {
       const std::filesystem::path& path);
 
   int64_t layers() const { return std::ssize(file_.Layers()); }
-  absl::StatusOr<Trainer> LoadTrainer(Context& context, int64_t index,
-                                      const BackendConfig& backend = {}) const;
+  absl::StatusOr<Trainer> LoadTrainer(
+      Context& context, int64_t index, const BackendConfig& backend = {},
+      const Parallelism& parallelism = {}) const;
+  // The tokens that each expert of a layer has had, to place the experts by.
+  absl::StatusOr<Load> LifetimeLoad(int64_t index) const;
   // Into a new optimizer, of parameters with the same names and shapes.
   absl::Status LoadOptimizer(Context& context, const std::string& name,
                              AdamW& optimizer) const;
@@ -73,6 +81,10 @@ class CheckpointReader {
 
  private:
   explicit CheckpointReader(LayerFile file) : file_(std::move(file)) {}
+
+  absl::StatusOr<Trainer> ReadTrainer(Context& context, int64_t index,
+                                      const BackendConfig& backend,
+                                      const Parallelism& parallelism) const;
 
   LayerFile file_;
 };

@@ -14,6 +14,17 @@ namespace moe {
 Load::Load(int64_t experts, const Cache& cache)
     : counts(cache.routing().Load(experts)), tokens(cache.real_tokens()) {}
 
+absl::StatusOr<Load> Load::OfAllRanks(const MoELayer& layer,
+                                      const Cache& cache) {
+  Load load(layer.routed_experts(), cache);
+  if (layer.partition() == nullptr) return load;
+  load.counts.push_back(load.tokens);
+  MOE_RETURN_IF_ERROR(layer.partition()->ranks().Sum("the load", load.counts));
+  load.tokens = load.counts.back();
+  load.counts.pop_back();
+  return load;
+}
+
 Load& Load::operator+=(const Load& other) {
   for (size_t e = 0; e < counts.size(); ++e) counts[e] += other.counts[e];
   tokens += other.tokens;

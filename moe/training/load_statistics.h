@@ -21,6 +21,10 @@ struct Load {
   // The load of the pass that filled `cache`, without its padding.
   Load(int64_t experts, const Cache& cache);
 
+  // The same for all the ranks of `layer`, which call it together.
+  static absl::StatusOr<Load> OfAllRanks(const MoELayer& layer,
+                                         const Cache& cache);
+
   // `other` has as many experts.
   Load& operator+=(const Load& other);
   bool operator==(const Load&) const = default;
@@ -44,7 +48,8 @@ class LoadStatistics {
   // From saved counts, for the same number of experts.
   LoadStatistics(Load window, Load lifetime);
 
-  // Adds the pass that filled `cache`, if it ran in Mode::kTraining.
+  // Adds the pass that filled `cache`, if it ran in Mode::kTraining. On ranks,
+  // Add its Load::OfAllRanks instead.
   void Record(const Cache& cache);
   // Adds counts from elsewhere, such as another process.
   void Add(const Load& load);

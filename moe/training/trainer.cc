@@ -8,9 +8,26 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "moe/base/status.h"
 
 namespace moe {
+
+namespace {
+
+// Ranks that differed here would let their copies of the router drift apart.
+absl::Status CheckSameStep(Ranks& ranks, const TrainerOptions& options) {
+  const AdamWOptions& adamw = options.adamw;
+  return ranks.CheckSame(
+      "the step's options",
+      absl::StrFormat("learning_rate %.15g, betas %.15g and %.15g, epsilon "
+                      "%.15g, weight_decay %.15g, max_gradient_norm %.15g",
+                      adamw.learning_rate, adamw.beta1, adamw.beta2,
+                      adamw.epsilon, adamw.weight_decay,
+                      options.max_gradient_norm));
+}
+
+}  // namespace
 
 absl::Status TrainerOptions::Check() const {
   if (std::isnan(max_gradient_norm) || max_gradient_norm < 0) {
@@ -46,7 +63,7 @@ absl::Status Trainer::Forward(Context& context, Batch batch, Tensor y,
   batch.random_counter = progress_.random_counter;
   MOE_RETURN_IF_ERROR(layer_.Forward(context, batch, y, cache));
   ++progress_.random_counter;
-  last_load_ = Load(layer_.routed_experts(), *cache);
+  MOE_ASSIGN_OR_RETURN(last_load_, Load::OfAllRanks(layer_, *cache));
   load_.Add(last_load_);
   return absl::OkStatus();
 }
@@ -61,7 +78,7 @@ absl::Status Trainer::Recompute(Context& context, Batch batch,
 absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
                                Tensor grad_x, const Cache* cache) {
   if (cache == nullptr) cache = &cache_;
-  return CatchOutOfMemory([&] {
+  return Report(CatchOutOfMemory([&] {
     const Arena::Scope scope(context.scratch());
     Tensor grad_logits;
     last_losses_ = {};
@@ -70,17 +87,36 @@ absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
       grad_logits = context.scratch().AllocateTensor(
           DType::kF32, batch.logits.rows, batch.logits.cols);
       MOE_ASSIGN_OR_RETURN(
-          last_losses_, ComputeAuxiliaryLosses(
-                            context, batch, options_.auxiliary, grad_logits));
+          const AuxiliaryLosses own,
+          ComputeAuxiliaryLosses(context, batch, options_.auxiliary,
+                                 grad_logits));
+      std::array sums = {own.batch_balance, own.sequence_balance, own.z};
+      MOE_RETURN_IF_ERROR(
+          SumOverRanks(batch.ranks, "the auxiliary losses", sums));
+      last_losses_ = {sums[0], sums[1], sums[2]};
     }
     return layer_.Backward(context, *cache, grad_y, grad_x,
                            optimizer_.gradients(), grad_logits);
-  });
+  }));
+}
+
+absl::Status Trainer::Report(const absl::Status& status) const {
+  const Partition* partition = layer_.partition();
+  return partition == nullptr ? status : partition->ranks().Report(status);
 }
 
 absl::StatusOr<StepReport> Trainer::Step(Context& context,
                                          const TrainerOptions& options) {
+  absl::StatusOr<StepReport> report = StepHere(context, options);
+  MOE_RETURN_IF_ERROR(Report(report.status()));
+  return report;
+}
+
+absl::StatusOr<StepReport> Trainer::StepHere(Context& context,
+                                             const TrainerOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
+  if (const Partition* partition = layer_.partition())
+    MOE_RETURN_IF_ERROR(CheckSameStep(partition->ranks(), options));
   StepReport report;
   if (options.max_gradient_norm > 0) {
     MOE_ASSIGN_OR_RETURN(report.gradient_norm,

@@ -7,6 +7,9 @@
 //   MOE_ASSIGN_OR_RETURN(StepReport report, trainer.Step(context));
 //
 // Several passes before a step add up. To evaluate, call layer().Forward().
+//
+// If the layer is divided among ranks, all make the same calls with tokens of
+// their own. Gradients, norms, losses and loads are then those of all tokens.
 
 #ifndef MOE_TRAINING_TRAINER_H_
 #define MOE_TRAINING_TRAINER_H_
@@ -127,6 +130,12 @@ class Trainer {
 
  private:
   Trainer(MoELayer layer, AdamW optimizer);
+
+  // Tells the other ranks, if any, of an error.
+  absl::Status Report(const absl::Status& status) const;
+
+  absl::StatusOr<StepReport> StepHere(Context& context,
+                                      const TrainerOptions& options);
 
   MoELayer layer_;
   AdamW optimizer_;
