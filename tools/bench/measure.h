@@ -27,13 +27,15 @@ struct Measurement {
   double peak;
   double bandwidth;
   int64_t activation_bytes;
+  double sent_bytes;
 };
 
 // After a warm-up, alternates runs with samples of the ceilings, for at least
-// `least_seconds` and five runs.
+// `least_seconds` and five runs. The ceilings of `ranks`, if any, add up.
 absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
                                     int64_t tokens, Ceilings& ceilings,
-                                    const Format& format, double least_seconds);
+                                    const Format& format, double least_seconds,
+                                    Ranks* ranks = nullptr);
 
 }  // namespace moe::bench
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "moe/base/buffer.h"
@@ -35,11 +36,16 @@ class Batches {
         top_k_(layer.top_k()),
         width_(width),
         hot_share_(options.hot_share),
+        ranks_(RanksOf(layer.partition())),
         values_(options.most_tokens * width * SizeOf(DType::kF32)),
         token_ids_(options.most_tokens) {}
 
   Batch Next(int64_t tokens) {
-    const RandomKey key(++made_);
+    RandomKey key(++made_);
+    if (ranks_ != nullptr) {
+      key = key.Split(ranks_->rank());
+      tokens = ranks_->ShareOf(tokens);
+    }
     FillRandom(key, 0, 1, std::span(values_.As<float>(), tokens * width_));
     for (int64_t t = 0; t < tokens; ++t)
       token_ids_[t] = static_cast<int32_t>(key.Bits(t) % 256);
@@ -71,6 +77,7 @@ class Batches {
   int64_t top_k_;
   int64_t width_;
   double hot_share_;
+  const Ranks* ranks_;
   Buffer values_;
   std::vector<int32_t> token_ids_;
   uint64_t made_ = 0;
@@ -78,20 +85,42 @@ class Batches {
   Routing replay_;
 };
 
+// Times `body` from when all ranks are ready until all are done.
+absl::StatusOr<RunResult> Timed(const MoELayer& layer,
+                                absl::FunctionRef<absl::Status()> body) {
+  Ranks* ranks = RanksOf(layer.partition());
+  const auto meet = [&] {
+    return ranks == nullptr ? absl::OkStatus() : ranks->Meet({"timing"});
+  };
+  const auto sent = [&] { return ranks == nullptr ? 0 : ranks->bytes_sent(); };
+  const int64_t before = sent();
+  // The second time, no rank has to wake up.
+  MOE_RETURN_IF_ERROR(meet());
+  MOE_RETURN_IF_ERROR(meet());
+  const Stopwatch stopwatch;
+  MOE_RETURN_IF_ERROR(body());
+  MOE_RETURN_IF_ERROR(meet());
+  RunResult result = {.seconds = stopwatch.Seconds(),
+                      .sent_bytes = static_cast<double>(sent() - before)};
+  MOE_RETURN_IF_ERROR(
+      SumOverRanks(ranks, "the bytes sent", {&result.sent_bytes, 1}));
+  return result;
+}
+
 // The router is left out, as is any expert that got no token.
-Work ForwardWork(const MoELayer& layer, const Routing& routing) {
+Work ForwardWork(const MoELayer& layer, const Load& all) {
   const int64_t experts = layer.config().experts.count;
-  std::vector<int64_t> load = routing.Load(layer.routed_experts());
+  std::vector<int64_t> load = all.counts;
   load.resize(experts);
   const int64_t touched = experts - std::ranges::count(load, 0);
   int64_t rows = 0;
   for (const int64_t count : load) rows += count;
   Work work;
-  for (const ParameterSpec& spec : layer.parameters().Specs()) {
+  for (const ParameterSpec& spec : layer.Summary().parameters) {
     if (absl::StartsWith(spec.name, "router.")) continue;
     const int64_t parts = spec.per_expert ? experts : 1;
     const int64_t values =
-        spec.size() / parts * (spec.per_expert ? rows : routing.tokens());
+        spec.size() / parts * (spec.per_expert ? rows : all.tokens);
     const int64_t bytes =
         spec.bytes() / parts * (spec.per_expert ? touched : 1);
     work.operations += 2 * static_cast<double>(values);
@@ -111,7 +140,9 @@ absl::StatusOr<MoELayer> CopyOf(const MoELayer& layer) {
               original->ReadEncoded(range, words);
               return absl::OkStatus();
             });
-      });
+      },
+      layer.partition() == nullptr ? Parallelism()
+                                   : layer.partition()->parallelism);
 }
 
 class Forward final : public Workload {
@@ -125,10 +156,13 @@ class Forward final : public Workload {
   absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
     const MoELayer& layer = layers_[runs_++ % layers_.size()];
     const Batch batch = batches_.Next(tokens);
-    const Stopwatch stopwatch;
-    MOE_RETURN_IF_ERROR(layer.Forward(
-        context, batch, {output_.As<float>(), tokens, batch.x.cols}, &cache_));
-    return RunResult{stopwatch.Seconds(), ForwardWork(layer, cache_.routing())};
+    const Tensor y(output_.As<float>(), batch.x.rows, batch.x.cols);
+    MOE_ASSIGN_OR_RETURN(RunResult result, Timed(layer, [&] {
+                           return layer.Forward(context, batch, y, &cache_);
+                         }));
+    MOE_ASSIGN_OR_RETURN(const Load load, Load::OfAllRanks(layer, cache_));
+    result.work = ForwardWork(layer, load);
+    return result;
   }
 
  private:
@@ -148,13 +182,15 @@ class RouterOnly final : public Workload {
   absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
     const Batch batch = logits_.Next(tokens);
     const Arena::Scope scope(context.scratch());
-    const Stopwatch stopwatch;
-    MOE_RETURN_IF_ERROR(layer_.gate()
-                            .Route(context, batch, batch.x, context.scratch())
-                            .status());
-    return RunResult{stopwatch.Seconds(),
-                     {.bytes = static_cast<double>(tokens * batch.x.cols *
-                                                   SizeOf(DType::kF32))}};
+    MOE_ASSIGN_OR_RETURN(RunResult result, Timed(layer_, [&] {
+                           return layer_.gate()
+                               .Route(context, batch, batch.x,
+                                      context.scratch())
+                               .status();
+                         }));
+    result.work.bytes =
+        static_cast<double>(tokens * batch.x.cols * SizeOf(DType::kF32));
+    return result;
   }
 
  private:
@@ -179,24 +215,25 @@ class Training final : public Workload {
   absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
     const Batch batch = batches_.Next(tokens);
     const ConstTensor grad_y = grad_outputs_.Next(tokens).x;
-    const Tensor result(result_.As<float>(), tokens, width_);
+    const Tensor rows(result_.As<float>(), batch.x.rows, width_);
     // A cache's size is its largest ever.
     if (std::exchange(last_tokens_, tokens) != tokens) cache_ = Cache();
-    const Stopwatch stopwatch;
-    MOE_RETURN_IF_ERROR(trainer_.Forward(context, batch, result, &cache_));
-    MOE_RETURN_IF_ERROR(trainer_.Backward(context, grad_y, result, &cache_));
-    MOE_RETURN_IF_ERROR(trainer_.Step(context).status());
-    const double seconds = stopwatch.Seconds();
+    const auto step = [&] {
+      MOE_RETURN_IF_ERROR(trainer_.Forward(context, batch, rows, &cache_));
+      MOE_RETURN_IF_ERROR(trainer_.Backward(context, grad_y, rows, &cache_));
+      return trainer_.Step(context).status();
+    };
+    MOE_ASSIGN_OR_RETURN(RunResult result, Timed(trainer_.layer(), step));
 
     // A step writes and reads the gradient, and reads and writes three arrays.
     constexpr int64_t kOptimizerBytes = 8 * SizeOf(DType::kF32);
-    const Work forward = ForwardWork(trainer_.layer(), cache_.routing());
+    const Work forward = ForwardWork(trainer_.layer(), trainer_.last_load());
     const auto parameters =
         static_cast<double>(trainer_.layer().Summary().total_parameters);
-    return RunResult{seconds,
-                     {3 * forward.operations,
-                      2 * forward.bytes + kOptimizerBytes * parameters},
-                     cache_.bytes()};
+    result.work = {3 * forward.operations,
+                   2 * forward.bytes + kOptimizerBytes * parameters};
+    result.activation_bytes = cache_.bytes();
+    return result;
   }
 
  private:
@@ -210,8 +247,13 @@ class Training final : public Workload {
 };
 
 // Tells what the user asked for from what only the benchmark needs.
-absl::Status CheckRoom(const WorkloadOptions& options, int64_t floats_per_token,
-                       double for_training, double for_copies) {
+absl::Status CheckRoom(const MoELayer& layer, const WorkloadOptions& options,
+                       int64_t floats_per_token, double for_training,
+                       double for_copies) {
+  if (const Ranks* ranks = RanksOf(layer.partition())) {
+    for_training /= ranks->size();
+    for_copies /= ranks->size();
+  }
   const double batch = static_cast<double>(options.most_tokens) *
                        static_cast<double>(floats_per_token + 1) *
                        sizeof(float);
@@ -229,8 +271,8 @@ absl::StatusOr<std::unique_ptr<Workload>> ForwardWorkload(
     MoELayer layer, const WorkloadOptions& options) {
   const int64_t bytes = layer.Summary().bytes;
   const int64_t copies = std::min(CeilDiv(kBeyondCaches, bytes), kMostCopies);
-  MOE_RETURN_IF_ERROR(
-      CheckRoom(options, 2 * layer.config().d_model, 0, (copies - 1) * bytes));
+  MOE_RETURN_IF_ERROR(CheckRoom(layer, options, 2 * layer.config().d_model, 0,
+                                (copies - 1) * bytes));
   std::vector<MoELayer> layers;
   layers.push_back(std::move(layer));
   while (std::ssize(layers) < copies) {
@@ -245,7 +287,7 @@ absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
     MoELayer layer, const WorkloadOptions& options) {
   constexpr double kGradientAndMoments = 3 * sizeof(float);
   MOE_RETURN_IF_ERROR(
-      CheckRoom(options, 3 * layer.config().d_model,
+      CheckRoom(layer, options, 3 * layer.config().d_model,
                 kGradientAndMoments * layer.Summary().total_parameters, 0));
   MOE_ASSIGN_OR_RETURN(Trainer trainer, Trainer::Create(std::move(layer)));
   return std::make_unique<Training>(std::move(trainer), options);
@@ -253,7 +295,7 @@ absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
 
 absl::StatusOr<std::unique_ptr<Workload>> RouterWorkload(
     MoELayer layer, const WorkloadOptions& options) {
-  MOE_RETURN_IF_ERROR(CheckRoom(options, layer.routed_experts(), 0, 0));
+  MOE_RETURN_IF_ERROR(CheckRoom(layer, options, layer.routed_experts(), 0, 0));
   return std::make_unique<RouterOnly>(std::move(layer), options);
 }
 

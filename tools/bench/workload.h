@@ -1,5 +1,6 @@
 // The jobs that `moe bench` times. Every run takes fresh input, and the next of
 // enough copies of the layer that no cache holds its weights.
+// Ranks share the tokens evenly, and a result is that of them all.
 
 #ifndef TOOLS_BENCH_WORKLOAD_H_
 #define TOOLS_BENCH_WORKLOAD_H_
@@ -23,6 +24,7 @@ struct RunResult {
   double seconds;
   Work work;
   int64_t activation_bytes = 0;  // Kept from forward to backward.
+  double sent_bytes = 0;         // Between ranks, by dispatch and combine.
 };
 
 class Workload {

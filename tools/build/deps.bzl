@@ -28,13 +28,30 @@ _prefix_repository = repository_rule(_prefix_impl, attrs = {
     "links": attr.string_dict(),
 })
 
-# Python has an environment of its own, which is created only when //python is built.
-def _nanobind_impl(ctx):
-    ctx.watch(Label("//tools/env:python.lock"))
-    created = ctx.execute([Label("//tools/env:ensure.sh"), "python"])
+def _environment(ctx, name):
+    """Returns the prefix of an environment that is created only when a target needs it."""
+    ctx.watch(Label("//tools/env:%s.lock" % name))
+    created = ctx.execute([Label("//tools/env:ensure.sh"), name])
     if created.return_code != 0:
         fail(created.stderr)
-    prefix = created.stdout.strip()
+    return created.stdout.strip()
+
+# Programs find MPICH, with its plugins and launcher, in the environment itself.
+def _mpi_impl(ctx):
+    prefix = _environment(ctx, "mpi")
+    for header in ["mpi.h", "mpi_proto.h"]:
+        ctx.symlink(prefix + "/include/" + header, "include/" + header)
+    ctx.symlink(prefix + "/bin/mpiexec", "mpiexec")
+    ctx.file("BUILD.bazel", _HEAD + 'exports_files(["mpiexec"])\n' + _lib(
+        "mpi",
+        defines = ["MPICH_SKIP_MPICXX", "MOE_MPI_PREFIX='\"%s\"'" % prefix],
+        linkopts = [prefix + "/lib/libmpi.so", "-Wl,-rpath," + prefix + "/lib"],
+    ))
+
+_mpi_repository = repository_rule(_mpi_impl)
+
+def _nanobind_impl(ctx):
+    prefix = _environment(ctx, "python")
     nanobind = prefix + "/lib/python3.12/site-packages/nanobind"
     ctx.symlink(prefix + "/include/python3.12", "python")
     ctx.symlink(nanobind + "/include", "include")
@@ -96,4 +113,5 @@ def moe_prefix_deps():
         libs = ["libjsoncpp"],
         build = _lib("jsoncpp", "libjsoncpp.so*"),
     )
+    _mpi_repository(name = "mpi")
     _nanobind_repository(name = "nanobind")

@@ -19,6 +19,7 @@
 #include "tools/bench/measure.h"
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
+#include "tools/cli/job.h"
 #include "tools/cli/text.h"
 
 ABSL_FLAG(std::vector<std::string>, tokens,
@@ -81,6 +82,11 @@ absl::Status CheckFlags() {
   return absl::OkStatus();
 }
 
+int RankCount() {
+  const Job& job = Job::Current();
+  return job.ranks == nullptr ? 1 : job.ranks->size();
+}
+
 void PrintJson(int64_t tokens, const bench::Measurement& measured,
                int threads) {
   Json::Value row;
@@ -92,6 +98,9 @@ void PrintJson(int64_t tokens, const bench::Measurement& measured,
   row["bandwidth_gbs"] = measured.bandwidth / 1e9;
   row["simd"] = bench::SimdTarget();
   row["threads"] = threads;
+  row["ranks"] = RankCount();
+  row["sent_bytes_per_token"] =
+      measured.sent_bytes / static_cast<double>(tokens);
   if (measured.activation_bytes > 0)
     row["activation_bytes"] = measured.activation_bytes;
   absl::PrintF("%s\n", ToJsonText(row));
@@ -107,6 +116,8 @@ void PrintRow(int64_t tokens, const bench::Measurement& measured) {
                    ? "compute"
                    : "memory",
                measured.peak / 1e9, measured.bandwidth / 1e9);
+  if (RankCount() > 1)
+    absl::PrintF(" %10.0f", measured.sent_bytes / static_cast<double>(tokens));
   if (measured.activation_bytes > 0)
     absl::PrintF("  keeps %s", BytesText(measured.activation_bytes));
   absl::PrintF("\n");
@@ -117,11 +128,15 @@ void PrintHeading(const ChosenLayer& chosen, int threads) {
   absl::PrintF("%s: d_model %d, %d experts of width %d, top %d\n",
                chosen.origin, config.d_model, config.experts.count,
                config.experts.hidden, config.router.top_k);
-  absl::PrintF("%s, %s weights, %s backend, %s, threads: %d\n\n",
+  absl::PrintF("%s, %s weights, %s backend, %s, threads: %d%s\n\n",
                config.router.type, config.experts.weights.name(),
-               config.backend.type, bench::SimdTarget(), threads);
-  absl::PrintF("%7s %10s %9s %10s %6s %-8s %7s %6s\n", "tokens", "ms",
-               "ns/token", "roofline", "share", "bound by", "GOP/s", "GB/s");
+               config.backend.type, bench::SimdTarget(), threads,
+               RankCount() > 1
+                   ? absl::StrCat(" on each of ", RankCount(), " ranks")
+                   : "");
+  absl::PrintF("%7s %10s %9s %10s %6s %-8s %7s %6s%s\n", "tokens", "ms",
+               "ns/token", "roofline", "share", "bound by", "GOP/s", "GB/s",
+               RankCount() > 1 ? " sent/token" : "");
 }
 
 absl::Status Bench(const std::string& /*operand*/) {
@@ -147,7 +162,8 @@ absl::Status Bench(const std::string& /*operand*/) {
     MOE_ASSIGN_OR_RETURN(const bench::Measurement measured,
                          bench::Measure(context, *workload, tokens, ceilings,
                                         chosen.config.experts.weights,
-                                        absl::GetFlag(FLAGS_seconds)));
+                                        absl::GetFlag(FLAGS_seconds),
+                                        Job::Current().ranks.get()));
     if (json) {
       PrintJson(tokens, measured, context.workers());
     } else {
@@ -166,7 +182,9 @@ MOE_REGISTER_COMMAND({
         "the peak\n"
         "rate (GOP/s), and the weights of the experts used at the memory "
         "bandwidth\n"
-        "(GB/s). Both rates are measured between the runs. Times are medians.",
+        "(GB/s). Both rates are measured between the runs. Times are medians.\n"
+        "Under moe_mpi, sent/token is the bytes that pass between ranks for a "
+        "token.",
     .flags = LayerFlags({{FLAGS_tokens, "N,N,..."},
                          {FLAGS_train},
                          {FLAGS_router_only},

@@ -19,6 +19,7 @@
 #include "moe/plugin/loader.h"
 #include "tools/cli/arguments.h"
 #include "tools/cli/command.h"
+#include "tools/cli/job.h"
 #include "tools/cli/text.h"
 
 // Every subcommand has it.
@@ -97,8 +98,15 @@ int Main(std::span<const std::string> arguments) {
   std::signal(SIGXFSZ, SIG_IGN);
   absl::Status status = CatchAll(arguments);
   status.Update(FlushResults());
+  return Conclude(status);
+}
+
+int Conclude(absl::Status status) {
+  const Job& job = Job::Current();
+  if (job.ranks != nullptr) status = job.ranks->Finish(status);
   if (status.ok()) return 0;
-  absl::FPrintF(stderr, "moe: %s\n", Printable(status.message()));
+  if (job.is_first_rank() || !job.ranks->broken().ok())
+    absl::FPrintF(stderr, "moe: %s\n", Printable(status.message()));
   return IsUsageError(status) ? 2 : 1;
 }
 

@@ -5,6 +5,7 @@
 
 #include <span>
 #include <string>
+#include "absl/status/status.h"
 
 namespace moe::cli {
 
@@ -12,6 +13,10 @@ namespace moe::cli {
 // one line on stderr, 2 for a mistake in the arguments and 1 for any other
 // failure. Makes the process ignore SIGPIPE and SIGXFSZ. One call at a time.
 int Main(std::span<const std::string> arguments);
+
+// The end of Main: prints the error, if any, and returns the exit status. Ranks
+// wait for each other here, and print the first error of any once.
+int Conclude(absl::Status status);
 
 }  // namespace moe::cli
 

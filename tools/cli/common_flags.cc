@@ -15,6 +15,7 @@
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
 #include "moe/training/checkpoint.h"
+#include "tools/cli/job.h"
 #include "tools/cli/text.h"
 
 ABSL_FLAG(std::string, config, "", "the layer's config, a JSON file");
@@ -121,13 +122,20 @@ absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
     }
     config.backend.threads = *threads;
   }
+  if (config.backend.threads == 0)
+    config.backend.threads = Job::Current().threads;
   MOE_RETURN_IF_ERROR(MoELayer::Describe(config).status());
   return config;
 }
 
-absl::StatusOr<MoELayer> ChosenLayer::Create() const {
-  absl::StatusOr<MoELayer> layer =
-      stored ? stored->Load(config) : MoELayer::Create(config);
+absl::StatusOr<MoELayer> ChosenLayer::Create(Combine combine) const {
+  MOE_ASSIGN_OR_RETURN(
+      const Parallelism parallelism,
+      Job::Current().Divide(absl::GetFlag(FLAGS_layer).value_or(0),
+                            config.routing_choices(), combine));
+  absl::StatusOr<MoELayer> layer = stored
+                                       ? stored->Load(config, parallelism)
+                                       : MoELayer::Create(config, parallelism);
   if (!absl::IsResourceExhausted(layer.status())) return layer;
   return absl::ResourceExhaustedError(absl::StrCat(
       origin, ": ", layer.status().message(), "; try a smaller --weights"));

@@ -43,8 +43,9 @@ absl::Status SetWeights(LayerConfig& config, const std::string& name);
 absl::StatusOr<LayerConfig> WithFlags(LayerConfig config);
 
 struct ChosenLayer {
-  // With the model's weights, or else with seeded ones.
-  absl::StatusOr<MoELayer> Create() const;
+  // With the model's weights, or else with seeded ones. On ranks, this rank's
+  // part, which combines as the job says or else as `combine` does.
+  absl::StatusOr<MoELayer> Create(Combine combine = Combine::kSums) const;
 
   LayerConfig config;
   std::optional<StoredLayer> stored;  // From --model.

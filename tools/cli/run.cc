@@ -1,4 +1,6 @@
 // moe run: one forward pass, and a backward pass if the input has a gradient.
+// On ranks, the first holds all the tokens, so that even a router that looks at
+// the whole batch gives the file that one process writes.
 
 #include <algorithm>
 #include <cmath>
@@ -15,6 +17,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
 #include "tools/cli/describe.h"
+#include "tools/cli/job.h"
 #include "tools/cli/run_input.h"
 #include "tools/cli/text.h"
 
@@ -47,12 +50,15 @@ absl::Status TimeForward(const MoELayer& layer, Context& context,
   const Tensor y(results.output.data(), input.tokens, input.d_model);
   std::vector<double> seconds;
   const bench::Stopwatch all;
-  do {
+  for (bool more = true; more;) {
     const bench::Stopwatch pass;
     MOE_RETURN_IF_ERROR(
         layer.Forward(context, input.AsBatch(), y, &results.cache));
     seconds.push_back(pass.Seconds());
-  } while (seconds.size() < kMostPasses && all.Seconds() < kBudgetSeconds);
+    MOE_ASSIGN_OR_RETURN(more, OnAnyRank(RanksOf(layer.partition()), "timing",
+                                         seconds.size() < kMostPasses &&
+                                             all.Seconds() < kBudgetSeconds));
+  }
   results.seconds = bench::Median(seconds);
   return absl::OkStatus();
 }
@@ -104,8 +110,9 @@ void PrintRouting(const MoELayer& layer, const Routing& routing) {
     absl::PrintF("%s", Field(absl::StrCat("token ", t),
                              choices.empty() ? "none" : choices));
   }
-  absl::PrintF("\nExpert load, in tokens\n%s",
-               LoadChart(routing.Load(layer.routed_experts())));
+  const std::vector<int64_t> load = routing.Load(layer.routed_experts());
+  absl::PrintF("\nExpert load, in tokens\n%s%s", LoadChart(load),
+               RankLoadText(layer.partition(), load));
 }
 
 void PrintOutcome(const RunInput& input, const Results& results) {
@@ -129,19 +136,34 @@ absl::Status CheckOutput(const std::string& output) {
   for (const auto* flag : {&FLAGS_input, &FLAGS_config, &FLAGS_model}) {
     MOE_RETURN_IF_ERROR(RefuseOverwriting(output, absl::GetFlag(*flag)));
   }
+  MOE_RETURN_IF_ERROR(RefuseOverwriting(output, Job::Current().place_by));
   return CheckWritable(output);
+}
+
+absl::StatusOr<RunInput> ReadInput(const std::string& source,
+                                   const LayerConfig& config) {
+  const Job& job = Job::Current();
+  RunInput input{.d_model = config.d_model};
+  if (job.is_first_rank()) {
+    MOE_ASSIGN_OR_RETURN(
+        input, source.empty() ? RunInput::Seeded(config, kSeededTokens)
+                              : RunInput::FromFile(source, config.d_model));
+  }
+  MOE_ASSIGN_OR_RETURN(const bool backward,
+                       OnAnyRank(job.ranks.get(), "reading the input",
+                                 input.grad_output.has_value()));
+  if (backward && !job.is_first_rank()) input.grad_output.emplace();
+  return input;
 }
 
 absl::Status Run(const std::string& /*operand*/) {
   const std::string source = absl::GetFlag(FLAGS_input);
-  const std::string output = absl::GetFlag(FLAGS_output);
+  const std::string output =
+      Job::Current().is_first_rank() ? absl::GetFlag(FLAGS_output) : "";
   MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
   MOE_RETURN_IF_ERROR(CheckOutput(output));
-  MOE_ASSIGN_OR_RETURN(const RunInput input,
-                       source.empty()
-                           ? RunInput::Seeded(chosen.config, kSeededTokens)
-                           : RunInput::FromFile(source, chosen.config.d_model));
-  MOE_ASSIGN_OR_RETURN(const MoELayer layer, chosen.Create());
+  MOE_ASSIGN_OR_RETURN(const RunInput input, ReadInput(source, chosen.config));
+  MOE_ASSIGN_OR_RETURN(const MoELayer layer, chosen.Create(Combine::kRows));
   Context context = layer.NewContext();
   Results results{Cache(input.grad_output ? Cache::Keep::kActivations
                                           : Cache::Keep::kRouting)};

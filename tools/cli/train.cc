@@ -9,6 +9,7 @@
 #include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_cat.h"
@@ -19,6 +20,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
+#include "tools/cli/job.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 #include "tools/cli/train_session.h"
@@ -71,8 +73,9 @@ void PrintIntroduction(const TrainSession& session) {
 void PrintLifetimeLoad(const ByteModel& model) {
   int layer = 0;
   for (const Trainer& trainer : model.layers()) {
-    absl::PrintF("\nLifetime load of layer %d\n%s", layer++,
-                 LoadChart(trainer.load().lifetime().counts));
+    const std::vector<int64_t>& load = trainer.load().lifetime().counts;
+    absl::PrintF("\nLifetime load of layer %d\n%s%s", layer++, LoadChart(load),
+                 RankLoadText(trainer.layer().partition(), load));
   }
 }
 
@@ -87,7 +90,11 @@ class TrainingLoop {
 
   absl::Status Run(int64_t report_every, int64_t save_every) {
     while (run_.steps() < session_.last_step) {
-      if (watch_.interrupted()) return SaveAndStop();
+      const absl::StatusOr<bool> interrupted =
+          OnAnyRank(Job::Current().ranks.get(), "the start of a step",
+                    watch_.interrupted());
+      MOE_RETURN_IF_ERROR(WithLastSave(interrupted.status()));
+      if (*interrupted) return SaveAndStop();
       MOE_RETURN_IF_ERROR(WithLastSave(Step(report_every, save_every)));
     }
     bar_.Clear();
@@ -145,9 +152,10 @@ class TrainingLoop {
   absl::Status SaveAndStop() {
     if (path_.empty()) path_ = UnusedCheckpointName(run_.steps());
     MOE_RETURN_IF_ERROR(WithLastSave(Save()));
-    return absl::CancelledError(
-        absl::StrCat("interrupted; saved step ", run_.steps(),
-                     "; go on with: moe train --resume ", path_));
+    return absl::CancelledError(absl::StrCat(
+        "interrupted; saved step ", run_.steps(),
+        "; go on with: ", Job::Current().ranks == nullptr ? "moe" : "moe_mpi",
+        " train --resume ", path_));
   }
 
   absl::Status WithLastSave(const absl::Status& status) const {
@@ -221,7 +229,8 @@ absl::Status Train(const std::string& /*operand*/) {
   const int64_t tenth = CeilDiv(session.last_step, kReports);
   MOE_ASSIGN_OR_RETURN(const int64_t save_every,
                        CountFlag(FLAGS_save_every, tenth, kMostSteps));
-  if (!save.empty()) MOE_RETURN_IF_ERROR(CheckSavePath(save, resume, session));
+  if (!save.empty() && Job::Current().is_first_rank())
+    MOE_RETURN_IF_ERROR(CheckSavePath(save, resume, session));
   TrainingLoop loop(session, save);
   PrintIntroduction(session);
   return loop.Run(tenth, save_every);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/strings/escaping.h"
@@ -12,6 +13,7 @@
 #include "moe/config/options.h"
 #include "moe/training/checkpoint.h"
 #include "tools/cli/common_flags.h"
+#include "tools/cli/job.h"
 #include "tools/cli/training_flags.h"
 
 namespace moe::cli {
@@ -102,6 +104,22 @@ absl::StatusOr<Corpus> ReopenCorpus(const Notes& notes) {
   return corpus;
 }
 
+// Also checks that all ranks have the same text.
+absl::StatusOr<std::vector<Parallelism>> Divide(const Corpus& corpus,
+                                                int64_t layers,
+                                                int64_t choices) {
+  const Job& job = Job::Current();
+  if (job.ranks == nullptr) return std::vector<Parallelism>();
+  MOE_ASSIGN_OR_RETURN(const std::string fingerprint, corpus.Fingerprint());
+  MOE_RETURN_IF_ERROR(
+      job.ranks->CheckSame("their text", "the checksum " + fingerprint));
+  std::vector<Parallelism> all;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    MOE_ASSIGN_OR_RETURN(all.emplace_back(), job.Divide(layer, choices));
+  }
+  return all;
+}
+
 }  // namespace
 
 absl::StatusOr<TrainSession> TrainSession::Start() {
@@ -114,7 +132,11 @@ absl::StatusOr<TrainSession> TrainSession::Start() {
                 corpus.SuitableSteps(settings.sequences, kDefaultSteps),
                 kMostSteps));
   Context context(settings.layer.backend.threads);
-  MOE_ASSIGN_OR_RETURN(TrainingRun run, TrainingRun::Create(context, settings));
+  MOE_ASSIGN_OR_RETURN(
+      const std::vector<Parallelism> parallelism,
+      Divide(corpus, settings.layers, settings.layer.routing_choices()));
+  MOE_ASSIGN_OR_RETURN(TrainingRun run,
+                       TrainingRun::Create(context, settings, parallelism));
   return TrainSession{std::move(context), std::move(corpus), std::move(run),
                       last_step};
 }
@@ -132,9 +154,13 @@ absl::StatusOr<TrainSession> TrainSession::Resume(const std::string& path) {
   MOE_ASSIGN_OR_RETURN(const RunSettings machine,
                        ChooseSettingsOfNewRun(notes->backend));
   Context context(machine.layer.backend.threads);
+  MOE_ASSIGN_OR_RETURN(const Load load, checkpoint.LifetimeLoad(0));
   MOE_ASSIGN_OR_RETURN(
-      TrainingRun run,
-      TrainingRun::Resume(context, checkpoint, machine.layer.backend));
+      const std::vector<Parallelism> parallelism,
+      Divide(corpus, checkpoint.layers(), std::ssize(load.counts)));
+  MOE_ASSIGN_OR_RETURN(TrainingRun run,
+                       TrainingRun::Resume(context, checkpoint,
+                                           machine.layer.backend, parallelism));
   RunSettings saved = run.settings();
   saved.sequences = notes->sequences;
   MOE_ASSIGN_OR_RETURN(const RunSettings asked, ChooseSettings(saved));

@@ -23,8 +23,9 @@ def output_of(*command: str) -> str:
 
 
 def write_compile_commands() -> None:
-    # The extension is manual, so the wildcard leaves it out.
-    query = "mnemonic(CppCompile, //... + //python:_core.abi3.so)"
+    # The wildcard leaves out what is manual.
+    manual = "//python:_core.abi3.so //tests/parallel:mpi_cases //tools/mpi:main //transports:mpi"
+    query = f"mnemonic(CppCompile, //... + set({manual}))"
     graph = json.loads(output_of("./bazelw", "aquery", "--output=jsonproto", query))
     external = Path("external")
     external.unlink(missing_ok=True)

@@ -35,6 +35,22 @@ int64_t EmbeddingRow(const TextBatch& batch, int64_t token, int64_t place) {
   return place * kByteValues + batch.contexts[token * kContext + place];
 }
 
+TextBatch OwnSequences(const TextBatch& whole, const Ranks* ranks) {
+  if (ranks == nullptr) return whole;
+  const int64_t sequences = std::ssize(whole.sequence_offsets) - 1;
+  const auto offsets =
+      std::span(whole.sequence_offsets)
+          .subspan(ranks->FirstOf(sequences), ranks->ShareOf(sequences) + 1);
+  const int64_t first = offsets.front();
+  const int64_t end = offsets.back();
+  TextBatch own = {{whole.targets.begin() + first, whole.targets.begin() + end},
+                   {whole.contexts.begin() + first * kContext,
+                    whole.contexts.begin() + end * kContext}};
+  for (const int64_t offset : offsets.subspan(1))
+    own.sequence_offsets.push_back(offset - first);
+  return own;
+}
+
 // Still without its `x`.
 Batch LayerBatch(Context& context, const TextBatch& batch, Mode mode) {
   const auto ids = context.scratch().Allocate<int32_t>(batch.tokens());
@@ -123,7 +139,7 @@ void ByteModel::EmbedBackward(const TextBatch& batch, ConstTensor grad_x) {
 
 absl::StatusOr<ByteModel::Pass> ByteModel::Forward(Context& context,
                                                    const TextBatch& batch,
-                                                   Mode mode) {
+                                                   double share, Mode mode) {
   Arena& scratch = context.scratch();
   Batch input = LayerBatch(context, batch, mode);
   const Tensor x = Embed(context, batch);
@@ -141,7 +157,12 @@ absl::StatusOr<ByteModel::Pass> ByteModel::Forward(Context& context,
   MOE_RETURN_IF_ERROR(backend_->Project(
       context, Plan::Dense(x.rows, scratch),
       pass.norms.emplace_back(context, x).rows, ends_.head, {}, logits, {}));
-  pass.loss = CrossEntropy(context, logits, batch.targets);
+  pass.loss =
+      x.rows == 0 ? 0 : share * CrossEntropy(context, logits, batch.targets);
+  for (int64_t t = 0; share < 1 && t < logits.rows; ++t) {
+    for (float& value : std::span(logits.Row(t), kByteValues))
+      value *= static_cast<float>(share);
+  }
   pass.grad_logits = logits;
   return pass;
 }
@@ -163,25 +184,35 @@ absl::Status ByteModel::Backward(Context& context, const TextBatch& batch,
   return absl::OkStatus();
 }
 
+absl::StatusOr<double> ByteModel::Run(Context& context, const TextBatch& whole,
+                                      Mode mode) {
+  const Arena::Scope scope(context.scratch());
+  const TextBatch batch = OwnSequences(whole, ranks());
+  const double share =
+      static_cast<double>(batch.tokens()) / static_cast<double>(whole.tokens());
+  MOE_ASSIGN_OR_RETURN(Pass pass, Forward(context, batch, share, mode));
+  if (mode == Mode::kTraining)
+    MOE_RETURN_IF_ERROR(Backward(context, batch, pass));
+  MOE_RETURN_IF_ERROR(SumOverRanks(ranks(), "the loss", {&pass.loss, 1}));
+  return pass.loss;
+}
+
 absl::StatusOr<double> ByteModel::Evaluate(Context& context,
                                            const TextBatch& batch) {
-  const Arena::Scope scope(context.scratch());
-  MOE_ASSIGN_OR_RETURN(const Pass pass,
-                       Forward(context, batch, Mode::kInference));
-  return pass.loss;
+  return Run(context, batch, Mode::kInference);
 }
 
 absl::StatusOr<double> ByteModel::ForwardAndBackward(Context& context,
                                                      const TextBatch& batch) {
-  const Arena::Scope scope(context.scratch());
-  MOE_ASSIGN_OR_RETURN(const Pass pass,
-                       Forward(context, batch, Mode::kTraining));
-  MOE_RETURN_IF_ERROR(Backward(context, batch, pass));
-  return pass.loss;
+  return Run(context, batch, Mode::kTraining);
 }
 
 absl::Status ByteModel::Step(Context& context, const AdamWOptions& options,
                              double max_gradient_norm) {
+  for (int64_t i = 0; ranks() != nullptr && i < parameters_.size(); ++i) {
+    MOE_RETURN_IF_ERROR(ranks()->Sum(
+        parameters_[i].spec().name, optimizer_.gradients().Of(parameters_[i])));
+  }
   if (max_gradient_norm > 0) {
     std::vector<AdamW*> optimizers = {&optimizer_};
     for (Trainer& trainer : layers_) optimizers.push_back(&trainer.optimizer());

@@ -6,6 +6,9 @@
 //
 // Nothing but a router can mix one token with another. A token's id is the byte
 // before it. Results have the same bits for any number of threads.
+//
+// If the layers are divided among ranks, all pass the same batch, and each
+// works on its share of the sequences.
 
 #ifndef TOOLS_TRAINING_BYTE_MODEL_H_
 #define TOOLS_TRAINING_BYTE_MODEL_H_
@@ -68,10 +71,14 @@ class ByteModel {
             ParameterSet parameters, AdamW optimizer, Ends ends);
 
   int64_t width() const { return layers_.front().layer().config().d_model; }
+  Ranks* ranks() const { return RanksOf(layers_.front().layer().partition()); }
+  absl::StatusOr<double> Run(Context& context, const TextBatch& whole,
+                             Mode mode);
   Tensor Embed(Context& context, const TextBatch& batch) const;
   void EmbedBackward(const TextBatch& batch, ConstTensor grad_x);
+  // `batch` is that `share` of all the tokens.
   absl::StatusOr<Pass> Forward(Context& context, const TextBatch& batch,
-                               Mode mode);
+                               double share, Mode mode);
   absl::Status Backward(Context& context, const TextBatch& batch,
                         const Pass& pass);
 

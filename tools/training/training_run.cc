@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -16,6 +17,10 @@ namespace moe {
 namespace {
 
 constexpr const char* kEndsName = "bytes";
+
+Parallelism OfLayer(std::span<const Parallelism> all, int64_t layer) {
+  return all.empty() ? Parallelism() : all[layer];
+}
 
 // Rises to 1, then falls with the square root of the step, which counts from 1.
 double Schedule(int64_t step) {
@@ -38,14 +43,15 @@ absl::Status CheckLoss(int64_t step, std::string_view name, double loss) {
                             : absl::StrCat("the ", name, " is not finite"));
 }
 
-absl::Status CheckRoomFor(const RunSettings& settings) {
+absl::Status CheckRoomFor(const RunSettings& settings, const Ranks* ranks) {
   MOE_ASSIGN_OR_RETURN(const LayerSummary layer,
                        MoELayer::Describe(settings.layer));
   // Weights, gradients and two moments, all in f32.
   constexpr double kLeastBytesPerParameter = 16;
-  return CheckMemory(
-      "training this model",
-      kLeastBytesPerParameter * layer.total_parameters * settings.layers);
+  return CheckMemory("training this model",
+                     kLeastBytesPerParameter * layer.total_parameters *
+                         settings.layers /
+                         (ranks == nullptr ? 1 : ranks->size()));
 }
 
 }  // namespace
@@ -86,13 +92,16 @@ absl::StatusOr<TrainingRun> TrainingRun::Around(Context& context,
   return run;
 }
 
-absl::StatusOr<TrainingRun> TrainingRun::Create(Context& context,
-                                                const RunSettings& settings) {
-  MOE_RETURN_IF_ERROR(CheckRoomFor(settings));
+absl::StatusOr<TrainingRun> TrainingRun::Create(
+    Context& context, const RunSettings& settings,
+    std::span<const Parallelism> parallelism) {
+  MOE_RETURN_IF_ERROR(
+      CheckRoomFor(settings, OfLayer(parallelism, 0).ranks.get()));
   std::vector<Trainer> layers;
   LayerConfig config = settings.layer;
   for (int64_t i = 0; i < settings.layers; ++i) {
-    MOE_ASSIGN_OR_RETURN(MoELayer layer, MoELayer::Create(config));
+    MOE_ASSIGN_OR_RETURN(MoELayer layer,
+                         MoELayer::Create(config, OfLayer(parallelism, i)));
     MOE_ASSIGN_OR_RETURN(Trainer trainer, Trainer::Create(std::move(layer)));
     layers.push_back(std::move(trainer));
     // The first layer keeps the run's seed, and so a checkpoint has it.
@@ -117,11 +126,12 @@ void TrainingRun::AddTo(CheckpointWriter& checkpoint) const {
 
 absl::StatusOr<TrainingRun> TrainingRun::Resume(
     Context& context, const CheckpointReader& checkpoint,
-    const BackendConfig& backend) {
+    const BackendConfig& backend, std::span<const Parallelism> parallelism) {
   std::vector<Trainer> layers;
   for (int64_t i = 0; i < checkpoint.layers(); ++i) {
-    MOE_ASSIGN_OR_RETURN(Trainer trainer,
-                         checkpoint.LoadTrainer(context, i, backend));
+    MOE_ASSIGN_OR_RETURN(
+        Trainer trainer,
+        checkpoint.LoadTrainer(context, i, backend, OfLayer(parallelism, i)));
     layers.push_back(std::move(trainer));
   }
   const RunSettings settings = {.layer = layers.front().layer().config(),

@@ -6,6 +6,7 @@
 #define TOOLS_TRAINING_TRAINING_RUN_H_
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -49,14 +50,17 @@ struct Interval {
 
 class TrainingRun {
  public:
-  static absl::StatusOr<TrainingRun> Create(Context& context,
-                                            const RunSettings& settings);
+  // `parallelism` is empty, or says how to divide each layer among ranks.
+  static absl::StatusOr<TrainingRun> Create(
+      Context& context, const RunSettings& settings,
+      std::span<const Parallelism> parallelism = {});
 
   // A checkpoint holds all the settings but the backend and `sequences`.
   void AddTo(CheckpointWriter& checkpoint) const;
-  static absl::StatusOr<TrainingRun> Resume(Context& context,
-                                            const CheckpointReader& checkpoint,
-                                            const BackendConfig& backend);
+  static absl::StatusOr<TrainingRun> Resume(
+      Context& context, const CheckpointReader& checkpoint,
+      const BackendConfig& backend,
+      std::span<const Parallelism> parallelism = {});
 
   // Takes one step and adds it to `interval`. This and HeldOutLoss return an
   // OutOfRange error if training has diverged.
