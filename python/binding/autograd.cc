@@ -43,6 +43,7 @@ double Forward(Layer& self, const Input& x, const Output& y,
                                  loss_weights.at(2)};
   const bool cached = tape != nullptr || statistics != nullptr || weights.any();
   AuxiliaryLosses losses;
+  Load load;
   {
     const Call call(self, Call::kRead, threads);
     Batch batch = call.BatchOf(x, mask, token_ids);
@@ -50,6 +51,8 @@ double Forward(Layer& self, const Input& x, const Output& y,
     batch.random_counter = std::max<int64_t>(seed, 0);
     Check(call.layer().Forward(call.context(), batch, WriteRows("y", y),
                                cached ? &cache : nullptr));
+    if (statistics != nullptr)
+      load = Take(Load::OfAllRanks(call.layer(), cache));
     if (weights.any()) {
       const RouterLogits logits = RouterLogits::Of(call.layer(), cache);
       Tensor grad;
@@ -62,7 +65,7 @@ double Forward(Layer& self, const Input& x, const Output& y,
           Take(ComputeAuxiliaryLosses(call.context(), logits, weights, grad));
     }
   }
-  if (statistics != nullptr) statistics->Record(cache);
+  if (statistics != nullptr) statistics->Add(load);
   return losses.total();
 }
 

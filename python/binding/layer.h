@@ -67,6 +67,8 @@ void BindStorage(nb::class_<Layer>& layer);
 void BindTrainer(nb::class_<Layer>& layer);
 // Passes whose state the caller keeps, for automatic differentiation.
 void BindAutograd(nb::module_& module, nb::class_<Layer>& layer);
+// Layers whose experts are divided among ranks.
+void BindRanks(nb::module_& module, nb::class_<Layer>& layer);
 
 }  // namespace moe::python
 

@@ -104,6 +104,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   BindStatistics(module);
   nb::class_<Layer> layer(module, "Layer");
+  BindRanks(module, layer);
   BindStorage(layer);
   BindTrainer(layer);
   BindAutograd(module, layer);

@@ -144,17 +144,20 @@ auto Read(Layer& self, const std::string& name, bool encoded) {
 
 // Parameters that `values` lacks get their seeded initial values.
 Layer Create(const std::string& config_text,
-             const std::map<std::string, Values>& values) {
+             const std::map<std::string, Values>& values,
+             const std::optional<Parallelism>& parallelism) {
   const LayerConfig config = Take(LayerConfig::FromText(config_text));
-  return Layer(Take(
-      MoELayer::Create(config, [&](Context& context, Parameter& parameter) {
+  return Layer(Take(MoELayer::Create(
+      config,
+      [&](Context& context, Parameter& parameter) {
         const auto given = values.find(parameter.spec().name);
         if (given == values.end())
           return parameter.Initialize(context, RandomKey(config.seed));
         const Arena::Scope scope(context.scratch());
         return parameter.WriteEncoded(
             context, RowSource(context, parameter.spec(), given->second));
-      })));
+      },
+      parallelism.value_or(Parallelism()))));
 }
 
 StoredLayer OpenLayer(const Path& path, std::optional<int64_t> index) {
@@ -185,11 +188,14 @@ void BindFiles(nb::class_<Layer>& layer) {
       .def_static(
           "load",
           [](const Path& path, std::optional<int64_t> index,
-             const std::string& config) {
+             const std::string& config,
+             const std::optional<Parallelism>& parallelism) {
             return Layer(Take(OpenLayer(path, index)
-                                  .Load(Take(LayerConfig::FromText(config)))));
+                                  .Load(Take(LayerConfig::FromText(config)),
+                                        parallelism.value_or(Parallelism()))));
           },
-          nb::arg(), nb::arg().none(), nb::arg(), Unlocked())
+          nb::arg(), nb::arg().none(), nb::arg(),
+          nb::arg("parallelism") = nb::none(), Unlocked())
       .def_static(
           "load_checkpoint",
           [](const Path& path, int threads) {
@@ -216,7 +222,9 @@ void BindFiles(nb::class_<Layer>& layer) {
 
 void BindStorage(nb::class_<Layer>& layer) {
   BindFiles(layer);
-  layer.def_static("create", Create, Unlocked())
+  layer
+      .def_static("create", Create, nb::arg(), nb::arg(),
+                  nb::arg("parallelism") = nb::none(), Unlocked())
       .def("config",
            [](const Layer& self) {
              return ToJsonText(self.layer().config().ToJson());

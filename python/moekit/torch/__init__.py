@@ -1,5 +1,18 @@
 """The layer as a PyTorch module."""
 
+from moekit.torch._distributed import (
+    clip_grad_norm_,
+    data_parallel,
+    load_optimizer_state_dict,
+    optimizer_state_dict,
+)
 from moekit.torch._module import MoE, update_routers
 
-__all__ = ["MoE", "update_routers"]
+__all__ = [
+    "MoE",
+    "clip_grad_norm_",
+    "data_parallel",
+    "load_optimizer_state_dict",
+    "optimizer_state_dict",
+    "update_routers",
+]

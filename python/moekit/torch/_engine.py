@@ -13,6 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from moekit import _core
 from moekit._config import Config, to_text, with_weights
 from moekit.torch import _watch
+from moekit.torch._ranks import Division
 
 _FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _serials = itertools.count()
@@ -59,8 +60,13 @@ class Slot:
 class Engine:
     """Each call brings the tensors, in the order of `slots`, or none if the weights are packed."""
 
-    def __init__(self, config: Config, slots: Sequence[Slot], choices: int) -> None:
+    division: Division | None = None  # Also of an engine that was pickled without one.
+
+    def __init__(
+        self, config: Config, slots: Sequence[Slot], choices: int, division: Division | None = None
+    ) -> None:
         self.config = config
+        self.division = division
         self.slots = tuple(slots)
         self.statistics = _core.Statistics(choices)
         self._layer: _core.Layer | None = None
@@ -83,10 +89,11 @@ class Engine:
     def is_packed(self) -> bool:
         return self._layer is not None
 
-    def create(self, tensors: Sequence[Tensor], weights: str) -> _core.Layer:
-        """A new layer in that format."""
+    def create(self, tensors: Sequence[Tensor], weights: str, whole: bool = False) -> _core.Layer:
+        """A new layer in that format: this rank's part, unless the tensors are `whole`."""
+        parallelism = None if whole or self.division is None else self.division.parallelism
         values = {s.name: s.to_core(t) for s, t in zip(self.slots, tensors, strict=True)}
-        return _core.Layer.create(to_text(with_weights(self.config, weights)), values)
+        return _core.Layer.create(to_text(with_weights(self.config, weights)), values, parallelism)
 
     def pack(self, tensors: Sequence[Tensor], weights: str) -> _core.Layer:
         """Replaces the engine's own layer."""

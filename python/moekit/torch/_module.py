@@ -1,16 +1,21 @@
 """The whole layer, router included, as an `nn.Module`."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from moekit import _core
-from moekit._config import Config, PathLike, read_config
+from moekit._config import Config, PathLike, find_model, read_config, to_text
 from moekit._layer import MoELayer, Routing, check_per_token, shaped_routing
 from moekit.torch import _ops
 from moekit.torch._engine import Engine, Slot, format_of, readable
+from moekit.torch._ranks import Division
 
 
 class _Group(nn.Module):
@@ -41,36 +46,107 @@ def _per_token(
     return mask, token_ids
 
 
+@dataclass(frozen=True)
+class _Stored:
+    path: PathLike
+    layer: int | None
+
+
+def _source(
+    origin: Mapping[str, Any] | PathLike | MoELayer | _Stored, division: Division | None
+) -> tuple[_core.Layer, Config]:
+    """A layer with this rank's initial values, and the config to keep."""
+    parallelism = None if division is None else division.parallelism
+    if isinstance(origin, MoELayer):
+        return origin._core.part(parallelism) if parallelism else origin._core, origin.config
+    if isinstance(origin, _Stored):
+        text = _core.Layer.stored_config(origin.path, origin.layer)
+        return _core.Layer.load(origin.path, origin.layer, text, parallelism), json.loads(text)
+    given = read_config(origin)
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    if division is not None:
+        seed = int(division.collect("creating a layer", str(seed))[0])
+    layer = _core.Layer.create(to_text(given | {"seed": seed}), {}, parallelism)
+    return layer, json.loads(layer.config()) | {"seed": given.get("seed", 1)}
+
+
+def _gather_experts(layer: "MoE", state: dict[str, Any], prefix: str, _: object) -> None:
+    assert layer._division is not None
+    for key in (prefix + name for name in layer._division.names):
+        state[key] = layer._division.gather(key, state[key])
+
+
+def _select_experts(layer: "MoE", state: dict[str, Any], prefix: str, *_: object) -> None:
+    assert layer._division is not None
+    for key in state.keys() & {prefix + name for name in layer._division.names}:
+        state[key] = layer._division.select(key, state[key])
+
+
 class MoE(nn.Module):
     """A Mixture-of-Experts layer with ordinary parameters, from a config or an MoELayer.
 
-    A config's initial weights follow `torch.manual_seed`. The other arguments weigh the
+    A config's initial weights follow `torch.manual_seed`. The arguments `*_loss` weigh the
     auxiliary losses. Call `update_router` after each optimizer step.
+
+    With a `process_group`, each of its ranks holds some of the experts, placed by `expert_load`
+    if that is given. All must then make the same calls, `backward` and `state_dict` included.
+    Gradients are those of the sum of their losses.
     """
+
+    _is_data_parallel = False
 
     def __init__(
         self,
-        config: Mapping[str, Any] | PathLike | MoELayer,
+        config: Mapping[str, Any] | PathLike | MoELayer | _Stored,
         *,
         balance_loss: float = 0.0,
         sequence_balance_loss: float = 0.0,
         z_loss: float = 0.0,
+        process_group: "dist.ProcessGroup | None" = None,
+        expert_load: Iterable[int] | None = None,
+        combine: str = "sums",
     ) -> None:
         super().__init__()
-        if isinstance(config, MoELayer):
-            source, settings = config, config.config
-        else:
-            given = read_config(config)
-            source = MoELayer(given | {"seed": int(torch.randint(2**31, (), device="cpu"))})
-            settings = source.config | {"seed": given.get("seed", 1)}
-        specs = source._core.specs()
+        division = None if process_group is None else Division(process_group, expert_load, combine)
+        source, settings = _source(config, division)
+        if division is not None:
+            division.describe(source)
+            self.register_state_dict_post_hook(_gather_experts)
+            self.register_load_state_dict_pre_hook(_select_experts)
+        specs = source.specs()
         self._paths = [name.split(".") for name in specs]
         for name, (_, trainable) in specs.items():
-            self._add(name, torch.from_numpy(source.get_parameter(name)).clone(), trainable)
-        self._engine = Engine(settings, [Slot(name) for name in specs], source._core.choices())
+            self._add(name, torch.from_numpy(source.read(name, False)).clone(), trainable)
+        self._engine = Engine(settings, [Slot(name) for name in specs], source.choices(), division)
         self._weights: str = settings["experts"]["weights"]
         self._first_expert = [name.startswith("experts.") for name in specs].index(True)
         self._losses = [float(balance_loss), float(sequence_balance_loss), float(z_loss)]
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        layer: int | None = None,
+        *,
+        revision: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """One layer of a folder, a file or a Hub name. A rank reads only its own experts."""
+        return cls(_Stored(find_model(model, revision), layer), **options)
+
+    @property
+    def _division(self) -> Division | None:
+        return self._engine.division
+
+    def _refuse_plain_data_parallel(self) -> None:
+        """It copies rank 0's experts over the others', and averages unrelated gradients."""
+        if self._is_data_parallel or torch.compiler.is_compiling():
+            return
+        if DistributedDataParallel._get_active_ddp_module() is not None:
+            raise RuntimeError(
+                "DistributedDataParallel takes each rank's experts for copies of rank 0's: "
+                "wrap the model with moekit.torch.data_parallel instead"
+            )
 
     def _add(self, name: str, values: Tensor, trainable: bool) -> None:
         *prefixes, leaf = name.split(".")
@@ -115,6 +191,8 @@ class MoE(nn.Module):
                 "this layer has auxiliary losses: call it with return_auxiliary_loss=True, "
                 "and add the second result to your loss"
             )
+        if self._division is not None:
+            self._refuse_plain_data_parallel()
         x, autocast = _autocast(x)
         mask, token_ids = _per_token(x, mask, token_ids)
         tensors = self._tensors()
@@ -155,12 +233,23 @@ class MoE(nn.Module):
     def to_layer(self) -> MoELayer:
         """A copy that needs no PyTorch, and can be saved for C++ and the `moe` command."""
         tensors = self._tensors()
-        core = self._engine.create(tensors, self._format(tensors, autocast=False))
+        weights = self._format(tensors, autocast=False)
+        if self._division is not None:
+            state = self.state_dict()
+            tensors = [state[slot.name] for slot in self._engine.slots]
+        core = self._engine.create(tensors, weights, whole=True)
         return MoELayer.__new__(MoELayer)._adopt(core)
 
     @property
     def config(self) -> Config:
         return read_config(self._engine.config)
+
+    @property
+    def held_experts(self) -> list[int]:
+        """The experts whose weights this rank's parameters hold, in their order."""
+        if self._division is None:
+            return list(range(self._engine.config["experts"]["count"]))
+        return self._division.held
 
     @property
     def window_load(self) -> _core.Load:

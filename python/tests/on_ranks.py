@@ -1,0 +1,173 @@
+"""What test_distributed.py runs on each rank of torchrun. Smaller groups are its first ranks."""
+
+import copy
+import os
+import pickle
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import moekit
+import moekit.torch as mt
+from moekit.torch import MoE
+
+CONFIG = {
+    "d_model": 24,
+    "router": {"type": "sigmoid_aux_free", "top_k": 2},
+    "experts": {"count": 9, "hidden": 13, "bias": True},
+    "shared_experts": {"count": 1},
+}
+COUNTS = {1: [16], 2: [5, 11], 3: [0, 7, 9], 4: [6, 1, 0, 9]}
+
+
+def tokens(seed, count=16):
+    return torch.randn(count, 24, generator=torch.Generator().manual_seed(seed))
+
+
+def own(rows, group, counts=None):
+    return rows.split(counts or COUNTS[group.size()])[group.rank()]
+
+
+def pair(group, **options):
+    """A whole layer, and this rank's part of it."""
+    source = moekit.MoELayer(CONFIG)
+    losses = {"balance_loss": 0.5, "z_loss": 0.1}
+    return MoE(source, **losses), MoE(source, **losses, process_group=group, **options)
+
+
+def passes(layer, x):
+    x = x.clone().requires_grad_()
+    y, auxiliary = layer(x, return_auxiliary_loss=True)
+    (y.sin().sum() + auxiliary).backward()
+    return y, x.grad
+
+
+def assert_same_passes(whole, part, x, group, counts=None):
+    for got, expected in zip(passes(part, own(x, group, counts)), passes(whole, x), strict=True):
+        assert_close(got, own(expected, group, counts))
+    for name, parameter in part.named_parameters():
+        expected = whole.get_parameter(name).grad
+        held = expected[part.held_experts] if name.startswith("experts.") else expected
+        assert_close(parameter.grad, held)
+
+
+def step(layer, optimizer):
+    norm = mt.clip_grad_norm_(layer, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    layer.update_router()
+    return norm
+
+
+def train(group, steps, saved=None, **options):
+    """Trains beside one process, and returns a checkpoint."""
+    layers = whole, part = pair(group, **options)
+    optimizers = [torch.optim.AdamW(layer.parameters(), 0.01) for layer in layers]
+    if saved:
+        for layer, optimizer in zip(layers, optimizers, strict=True):
+            layer.load_state_dict(saved[0])
+            mt.load_optimizer_state_dict(layer, optimizer, copy.deepcopy(saved[1]))
+    for seed in steps:
+        assert_same_passes(whole, part, tokens(seed), group)
+        assert_close(step(part, optimizers[1]), step(whole, optimizers[0]))
+    assert part.lifetime_load.counts.tolist() == whole.lifetime_load.counts.tolist()
+    checkpoint = part.state_dict(), mt.optimizer_state_dict(part, optimizers[1])
+    assert_close(checkpoint[0], whole.state_dict())
+    assert_close(checkpoint[1]["state"], optimizers[0].state_dict()["state"])
+    return checkpoint
+
+
+def send_all_tokens_to_one_rank(group):
+    whole, part = pair(group)
+    for layer in whole, part:
+        layer.router.selection_bias[-2:] = 10
+    assert_same_passes(whole, part, tokens(0, 7), group, [0, 3, 4])
+    assert part.lifetime_load.counts[-2:].tolist() == [7, 7]
+
+
+def create_in_every_way(group):
+    torch.manual_seed(group.rank())
+    part = MoE(CONFIG, process_group=group, combine="rows").eval()
+    torch.manual_seed(0)
+    whole = MoE(CONFIG).eval()
+    assert len(part.experts.down) == len(part.held_experts) < 9
+    path = f"layer{group.rank()}.safetensors"
+    part.to_layer().save(path)
+    loaded = MoE.from_pretrained(path, process_group=group, combine="rows").eval()
+    x = tokens(0)
+    for layer in part, loaded, copy.deepcopy(part):
+        assert torch.equal(layer(own(x, group)), own(whole(x), group))
+    x = x.bfloat16()
+    assert torch.equal(part.bfloat16()(own(x, group)), own(whole.bfloat16()(x), group))
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(part)
+
+
+def wrap_for_data_parallelism(group):
+    def model(**options):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(24, 24), MoE(CONFIG, **options))
+
+    whole, part = model(), mt.data_parallel(model(process_group=group))
+    x = tokens(0)
+    whole(x).square().mean().backward()
+    part(x.chunk(group.size())[group.rank()]).square().mean().backward()
+    assert_close(part.module[0].weight.grad, whole[0].weight.grad)
+    layer = part.module[1]
+    assert_close(layer.router.weight.grad, whole[1].router.weight.grad)
+    assert_close(layer.experts.down.grad, whole[1].experts.down.grad[layer.held_experts])
+
+
+def make_mistakes(group):
+    odd = group.rank() == 1
+    with pytest.raises(ValueError, match="d_model: rank 0 has 24, but rank 1 has 32"):
+        MoE(CONFIG | {"d_model": 32 if odd else 24}, process_group=group)
+    layer = MoE(CONFIG, process_group=group)
+    with pytest.raises(ValueError, match="rank 1: the input is"):
+        layer(torch.ones(2, 23 if odd else 24))
+    with pytest.raises(RuntimeError, match="out of step"):
+        layer(tokens(0)) if odd else layer.state_dict()
+    with pytest.raises(ValueError, match="must hold all 9 experts"):
+        layer.load_state_dict(dict(layer.named_parameters()))
+    with pytest.raises(RuntimeError, match="data_parallel instead"):
+        nn.parallel.DistributedDataParallel(layer, process_group=group)(tokens(0))
+
+
+def lose_a_rank(group):
+    layer = MoE(CONFIG, process_group=group)
+    layer(tokens(0))
+    if group.rank() == 3:
+        sys.stdout.flush()
+        os._exit(0)  # Any other status would make torchrun stop the others itself.
+    with pytest.raises(RuntimeError, match=f"rank {group.rank()}: a layer's forward pass"):
+        layer(tokens(0))
+
+
+def main():
+    limit = timedelta(minutes=5)
+    dist.init_process_group(
+        "gloo", f"file://{os.getcwd()}/store", limit, 4, int(os.environ["RANK"])
+    )
+    groups = {size: dist.new_group(range(size), limit) for size in COUNTS}
+    rank = dist.get_rank()
+    for size, group in groups.items():
+        if rank < size:
+            saved = train(group, range(10))
+    if rank < 3:
+        train(groups[3], range(10, 13), saved, expert_load=[9, 8, 7, 1, 1, 1, 1, 1, 1])
+        send_all_tokens_to_one_rank(groups[3])
+        create_in_every_way(groups[3])
+        make_mistakes(groups[3])
+    wrap_for_data_parallelism(groups[4])
+    print(f"rank {rank} matched")
+    lose_a_rank(groups[4])
+    sys.stdout.flush()
+    os._exit(0)  # The groups are broken, and cannot be closed.
+
+
+main()
