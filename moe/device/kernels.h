@@ -29,7 +29,8 @@ struct DeviceGate {
   ConstTensor logits;                     // [T, E], f32.
   std::span<const float> selection_bias;  // [E], or empty.
   std::span<const float> expert_scale;    // [E], or empty.
-  DType weight_type;                      // The weights are rounded to this.
+  bool replays;       // The experts are given, and only weighed.
+  DType weight_type;  // The weights are rounded to this.
 };
 
 // Of RouterProjection's input norm.
@@ -73,7 +74,7 @@ class DeviceKernels {
   virtual void CapBackward(Context& context, float cap, ConstTensor logits,
                            Tensor grad_logits) const = 0;
 
-  // Chooses and weighs. The results are [T, K].
+  // Chooses and weighs. The arrays are [T, K].
   virtual void Route(Context& context, const DeviceGate& gate,
                      std::span<int32_t> experts,
                      std::span<float> weights) const = 0;

@@ -87,10 +87,10 @@ absl::Status MoELayer::Place() {
   MOE_ASSIGN_OR_RETURN(device_, backend_->OpenDevice());
   if (device_ == nullptr) return absl::OkStatus();
   const auto refuse = [&](std::string_view section, std::string_view type) {
-    return Invalid(
+    return absl::UnimplementedError(absl::StrCat(
         section, ".type: the expert \"", type,
         "\" works in main memory, so it cannot run on the backend \"",
-        config_.backend.type, "\"");
+        config_.backend.type, "\""));
   };
   if (!routed_.experts().RunsOnDevices())
     return refuse("experts", config_.experts.type);

@@ -16,11 +16,21 @@ std::span<const float> ValuesOrNone(const HostParameter* parameter,
                               : parameter->values(context);
 }
 
+// The number of experts that each token has, or 0 if they differ.
+int64_t CommonWidth(const Routing& routing) {
+  const int64_t width = routing.tokens() == 0 ? 0 : routing.offsets[1];
+  for (int64_t t = 0; t <= routing.tokens() && width > 0; ++t) {
+    if (routing.offsets[t] != t * width) return 0;
+  }
+  return width;
+}
+
 }  // namespace
 
 bool Gate::StaysOnDevice(const Context& context, const Batch& batch) const {
   return context.device() != nullptr && selecting_ == nullptr &&
-         !capacity_.limits() && batch.replay == nullptr &&
+         !capacity_.limits() &&
+         (batch.replay == nullptr || CommonWidth(*batch.replay) > 0) &&
          extra_projection_.weight == nullptr &&
          experts_ <= DeviceKernels::kMostExperts;
 }
@@ -28,10 +38,12 @@ bool Gate::StaysOnDevice(const Context& context, const Batch& batch) const {
 DeviceGate Gate::DescribeFor(const Context& context, const Batch& batch,
                              ConstTensor logits) const {
   return {.gating = gating(),
-          .top_k = TopKOf(batch),
+          .top_k = batch.replay == nullptr ? TopKOf(batch)
+                                           : CommonWidth(*batch.replay),
           .logits = logits,
           .selection_bias = ValuesOrNone(selection_bias_, context),
           .expert_scale = ValuesOrNone(expert_scale_, context),
+          .replays = batch.replay != nullptr,
           .weight_type = batch.x.type};
 }
 
@@ -40,6 +52,9 @@ SlotRouting Gate::DecideOnDevice(Context& context, const Batch& batch,
   const DeviceGate gate = DescribeFor(context, batch, logits);
   const auto experts = keep.Allocate<int32_t>(logits.rows * gate.top_k);
   const auto weights = keep.Allocate<float>(logits.rows * gate.top_k);
+  if (gate.replays)
+    context.stream()->Copy(batch.replay->experts.data(), experts.data(),
+                           experts.size_bytes());
   KernelsOf(context)->Route(context, gate, experts, weights);
   return {gate.top_k, experts, weights};
 }

@@ -117,43 +117,43 @@ void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
   cache->shared_ = call.shared;
 }
 
-absl::Status MoELayer::Forward(Context& caller, const Batch& batch, Tensor y,
+absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
                                Cache* cache) const {
-  return Together(caller, nullptr, [&](Context& context) {
-    MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, cache));
+  return Together(context, nullptr, [&](Context& side) {
+    MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
-    const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
-    MOE_ASSIGN_OR_RETURN(call.routed, routed_.Forward(context, call.batch, sum,
+    const Tensor sum = call.padding.BeginSum(side, y, call.batch.x);
+    MOE_ASSIGN_OR_RETURN(call.routed, routed_.Forward(side, call.batch, sum,
                                                       call.keep, call.saved));
     if (shared_) {
       MOE_ASSIGN_OR_RETURN(call.shared,
-                           shared_->Forward(context, {.x = call.batch.x}, sum,
+                           shared_->Forward(side, {.x = call.batch.x}, sum,
                                             call.keep, call.saved));
     }
-    call.padding.FinishSum(context, sum, y);
+    call.padding.FinishSum(side, sum, y);
     Record(call, Cache::Pass::kLayer, cache);
     return absl::OkStatus();
   });
 }
 
-absl::Status MoELayer::Route(Context& caller, const Batch& batch,
+absl::Status MoELayer::Route(Context& context, const Batch& batch,
                              Cache& cache) const {
-  return Guarded(caller, [&](Context& context) {
-    MOE_ASSIGN_OR_RETURN(Call call, Admit(context, batch, &cache));
+  return Guarded(context, [&](Context& side) {
+    MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, &cache));
     MOE_ASSIGN_OR_RETURN(call.routed.gate,
-                         gate().Forward(context, call.batch, call.keep));
+                         gate().Forward(side, call.batch, call.keep));
     Record(call, Cache::Pass::kNone, &cache);
     return absl::OkStatus();
   });
 }
 
-absl::Status MoELayer::RunExperts(Context& caller, ConstTensor x,
+absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const Routing& routing, Tensor y,
                                   Cache* cache) const {
-  return Together(caller, nullptr, [&](Context& context) {
-    Arena& scratch = context.host().scratch();
-    MOE_RETURN_IF_ERROR(CheckInMainMemory(context, {.replay = &routing}));
+  return Together(context, nullptr, [&](Context& side) {
+    Arena& scratch = side.host().scratch();
+    MOE_RETURN_IF_ERROR(CheckInMainMemory(side, {.replay = &routing}));
     MOE_RETURN_IF_ERROR(routing.Check(x.rows, routed_experts(), scratch));
     if (routing.weights.size() != routing.experts.size()) {
       return Invalid("the routing has ", routing.weights.size(),
@@ -162,28 +162,27 @@ absl::Status MoELayer::RunExperts(Context& caller, ConstTensor x,
     // The routing may be a view of this very cache, which Admit empties.
     const std::span<const float> weights = CopyOf(routing.weights, scratch);
     MOE_ASSIGN_OR_RETURN(Call call,
-                         Admit(context, {.x = x, .replay = &routing}, cache));
+                         Admit(side, {.x = x, .replay = &routing}, cache));
     call.routed.gate.routing = *call.batch.replay;
     call.routed.gate.routing.weights = CopyOf(weights, call.keep.host);
     call.routed.gate.choices = call.routed.gate.routing;
-    return FinishExperts(context, call, y, cache);
+    return FinishExperts(side, call, y, cache);
   });
 }
 
-absl::Status MoELayer::RunExperts(Context& caller, ConstTensor x,
+absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const SlotRouting& routing, Tensor y,
                                   Cache* cache) const {
-  return Together(caller, nullptr, [&](Context& context) {
+  return Together(context, nullptr, [&](Context& side) {
     MOE_RETURN_IF_ERROR(
-        CheckSlotRouting(context, routing, x.rows, routed_experts()));
+        CheckSlotRouting(side, routing, x.rows, routed_experts()));
     // The routing may be a view of this very cache, which Admit empties.
-    const SlotRouting held = cache == nullptr
-                                 ? routing
-                                 : CopyOf(context, routing, context.scratch());
-    MOE_ASSIGN_OR_RETURN(Call call, Admit(context, {.x = x}, cache));
+    const SlotRouting held =
+        cache == nullptr ? routing : CopyOf(side, routing, side.scratch());
+    MOE_ASSIGN_OR_RETURN(Call call, Admit(side, {.x = x}, cache));
     call.routed.gate.slots =
-        cache == nullptr ? held : CopyOf(context, held, call.keep.work);
-    return FinishExperts(context, call, y, cache);
+        cache == nullptr ? held : CopyOf(side, held, call.keep.work);
+    return FinishExperts(side, call, y, cache);
   });
 }
 
@@ -222,11 +221,11 @@ absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
   return CheckShape("the input's gradient", grad_x, tokens, config_.d_model);
 }
 
-absl::Status MoELayer::Backward(Context& caller, const Cache& cache,
+absl::Status MoELayer::Backward(Context& context, const Cache& cache,
                                 ConstTensor grad_y, Tensor grad_x,
                                 Gradients& gradients,
                                 ConstTensor grad_logits) const {
-  return Together(caller, &gradients, [&](Context& context) {
+  return Together(context, &gradients, [&](Context& side) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x));
     if (grad_logits.present()) {
@@ -237,26 +236,26 @@ absl::Status MoELayer::Backward(Context& caller, const Cache& cache,
     }
     const Batch& batch = cache.real_batch_;
     const ConstTensor real_grad_y =
-        cache.padding_.RealRows(context, grad_y, context.scratch());
-    const Tensor sum = cache.padding_.BeginSum(context, grad_x, real_grad_y);
-    MOE_RETURN_IF_ERROR(routed_.Backward(context, batch, cache.routed_,
+        cache.padding_.RealRows(side, grad_y, side.scratch());
+    const Tensor sum = cache.padding_.BeginSum(side, grad_x, real_grad_y);
+    MOE_RETURN_IF_ERROR(routed_.Backward(side, batch, cache.routed_,
                                          cache.saved_, real_grad_y, grad_logits,
                                          sum, gradients));
     if (shared_) {
-      MOE_RETURN_IF_ERROR(shared_->Backward(context, {.x = batch.x},
-                                            cache.shared_, cache.saved_,
-                                            real_grad_y, {}, sum, gradients));
+      MOE_RETURN_IF_ERROR(shared_->Backward(side, {.x = batch.x}, cache.shared_,
+                                            cache.saved_, real_grad_y, {}, sum,
+                                            gradients));
     }
-    cache.padding_.FinishSum(context, sum, grad_x);
+    cache.padding_.FinishSum(side, sum, grad_x);
     return absl::OkStatus();
   });
 }
 
-absl::Status MoELayer::BackwardExperts(Context& caller, const Cache& cache,
+absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
                                        ConstTensor grad_y, Tensor grad_x,
                                        std::span<float> grad_weights,
                                        Gradients& gradients) const {
-  return Together(caller, &gradients, [&](Context& context) {
+  return Together(context, &gradients, [&](Context& side) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kExperts, grad_y, grad_x));
     const Plan& plan = cache.routed_.plan;
@@ -265,16 +264,16 @@ absl::Status MoELayer::BackwardExperts(Context& caller, const Cache& cache,
                      " entries for ", plan.rows(), " assignments");
     }
     const Tensor wanted(grad_weights.data(), 1, std::ssize(grad_weights));
-    const bool direct = !wanted.present() || Reaches(context, wanted.data);
+    const bool direct = !wanted.present() || Reaches(side, wanted.data);
     const std::span<float> found =
-        direct ? grad_weights : context.scratch().Allocate<float>(wanted.cols);
-    const ConstTensor near_grad_y = Upload(context, grad_y);
-    const Tensor sum = cache.padding_.BeginSum(context, grad_x, near_grad_y);
-    MOE_RETURN_IF_ERROR(routed_.BackwardExperts(context, cache.real_batch_.x,
-                                                plan, cache.saved_, near_grad_y,
-                                                sum, found, gradients));
-    if (!direct) CopyTensor(context, {found.data(), 1, wanted.cols}, wanted);
-    cache.padding_.FinishSum(context, sum, grad_x);
+        direct ? grad_weights : side.scratch().Allocate<float>(wanted.cols);
+    const ConstTensor near_grad_y = Upload(side, grad_y);
+    const Tensor sum = cache.padding_.BeginSum(side, grad_x, near_grad_y);
+    MOE_RETURN_IF_ERROR(routed_.BackwardExperts(side, cache.real_batch_.x, plan,
+                                                cache.saved_, near_grad_y, sum,
+                                                found, gradients));
+    if (!direct) CopyTensor(side, {found.data(), 1, wanted.cols}, wanted);
+    cache.padding_.FinishSum(side, sum, grad_x);
     return absl::OkStatus();
   });
 }

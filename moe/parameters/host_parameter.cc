@@ -1,10 +1,10 @@
 #include "moe/parameters/host_parameter.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
 #include "moe/base/status.h"
+#include "moe/parameters/row_ranges.h"
 
 namespace moe {
 
@@ -16,12 +16,8 @@ void HostParameter::ReadEncoded(RowRange range, uint32_t* words) const {
 
 absl::Status HostParameter::Store(Context& context, EncodedRows source) {
   if (words_.bytes() == 0) words_ = Buffer(spec().bytes());
-  const int64_t ranges = CeilDiv(spec().rows(), kMostRowsAtOnce);
   MOE_RETURN_IF_ERROR(
-      context.TryTasks(spec().groups() * ranges, [&](int64_t task, int worker) {
-        const int64_t first = task % ranges * kMostRowsAtOnce;
-        const RowRange range{task / ranges, first,
-                             std::min(kMostRowsAtOnce, spec().rows() - first)};
+      ForEachRange(context, spec(), [&](RowRange range, int worker) {
         return source(range, Start(range), worker);
       }));
   Publish();

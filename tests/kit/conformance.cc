@@ -265,7 +265,13 @@ absl::Status BackendsAgree(MoELayer& layer, Mode mode) {
   const Sample sample = NewSample(layer, mode);
   MOE_ASSIGN_OR_RETURN(const Outcome expected, RunBothPasses(layer, sample));
   for (const std::string& backend : Registry<Backend>::Global().Names()) {
-    MOE_ASSIGN_OR_RETURN(const MoELayer other, Reload(layer, backend));
+    const absl::StatusOr<MoELayer> loaded = Reload(layer, backend);
+    // Its device is missing, or the kind of expert works only on the host.
+    if (absl::IsUnavailable(loaded.status()) ||
+        absl::IsUnimplemented(loaded.status()))
+      continue;
+    MOE_RETURN_IF_ERROR(loaded.status());
+    const MoELayer& other = *loaded;
     MOE_RETURN_IF_ERROR(Within(
         absl::StrCat(backend, " disagrees with ", layer.config().backend.type),
         Gives(other, sample, expected, 1e-4)));

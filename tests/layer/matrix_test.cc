@@ -1,8 +1,10 @@
 // Every registered plugin, format and SIMD target against the double-precision
 // model, forward and backward, and then odd shapes and every option.
+// MOE_TEST_BACKEND names one backend to test in place of the host's.
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -31,8 +33,24 @@ std::vector<std::string> Names() {
   return Registry<Interface>::Global().Names();
 }
 
+const char* NamedBackend() { return std::getenv("MOE_TEST_BACKEND"); }
+
+std::vector<std::string> Backends() {
+  if (NamedBackend() != nullptr) return {NamedBackend()};
+  std::vector<std::string> names = Names<Backend>();
+  std::erase(names, "cuda");  // It has tests of its own, which may be skipped.
+  return names;
+}
+
+void OnEachVariant(absl::FunctionRef<void(std::string_view)> body) {
+  if (NamedBackend() != nullptr) return body(NamedBackend());
+  OnEachTarget(body);
+}
+
 LayerConfig Small(std::string_view changes = "{}") {
-  return ConfigWith(kSmallLayer, changes).value();
+  LayerConfig config = ConfigWith(kSmallLayer, changes).value();
+  if (NamedBackend() != nullptr) config.backend.type = NamedBackend();
+  return config;
 }
 
 // Rounding that tips a value over a ReLU's kink changes its gradient by far
@@ -53,7 +71,7 @@ absl::Status Check(const LayerConfig& config, const Sample& sample,
 
 void ExpectMatchOnEachBackend(LayerConfig config, const Sample& sample,
                               int threads = 1) {
-  for (const std::string& backend : Names<Backend>()) {
+  for (const std::string& backend : Backends()) {
     config.backend.type = backend;
     EXPECT_OK(Check(config, sample, threads));
   }
@@ -88,7 +106,7 @@ TEST_P(Matrix, MatchesTheModelInEveryFormatOnEveryTarget) {
   inference.RoundToBFloat16();
   Sample training = Sample::Random(11, config.d_model, 1);
   training.mode = Mode::kTraining;
-  OnEachTarget([&](std::string_view target) {
+  OnEachVariant([&](std::string_view target) {
     for (const std::string& format : Format::Names()) {
       SetFormat(config, format);
       EXPECT_OK(Check(config, inference)) << target;
@@ -106,7 +124,7 @@ TEST_P(Matrix, Conforms) {
 INSTANTIATE_TEST_SUITE_P(, Matrix,
                          ::testing::Combine(ValuesIn(Names<Router>()),
                                             ValuesIn(Names<Expert>()),
-                                            ValuesIn(Names<Backend>())),
+                                            ValuesIn(Backends())),
                          [](const ::testing::TestParamInfo<Strategy>& info) {
                            return absl::StrCat(std::get<0>(info.param), "_",
                                                std::get<1>(info.param), "_",
@@ -182,7 +200,7 @@ TEST(Shapes, RandomOnesMatchTheModel) {
   const auto below = [&](size_t limit) -> int64_t {
     return RandomKey(1).Bits(draws++) % limit;
   };
-  OnEachTarget([&](std::string_view target) {
+  OnEachVariant([&](std::string_view target) {
     SCOPED_TRACE(target);
     for (int round = 0; round < 24; ++round) {
       LayerConfig config = Small();
@@ -247,7 +265,7 @@ TEST(Shapes, AnyNumberOfExpertsMatchesTheModel) {
 
 TEST(Shapes, EveryScaleGroupMatchesTheModel) {
   LayerConfig config = Small(R"({"d_model": 150})");
-  OnEachTarget([&](std::string_view target) {
+  OnEachVariant([&](std::string_view target) {
     for (const char* format : {"fp8", "int4_grouped"}) {
       for (const int scale_group : {8, 24, 32, 64}) {
         SetFormat(config, format);

@@ -70,6 +70,26 @@ def _nanobind_impl(ctx):
 
 _nanobind_repository = repository_rule(_nanobind_impl)
 
+def _cuda_impl(ctx):
+    prefix = _environment(ctx, "cuda")
+    toolkit = prefix + "/targets/x86_64-linux"
+    ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" "$@"\n' % prefix)
+    ctx.symlink(toolkit + "/include", "include")
+    ctx.symlink(toolkit + "/lib/libcudart_static.a", "libcudart_static.a")
+    ctx.symlink(prefix + "/include", "cutlass")
+    ctx.file("BUILD.bazel", _HEAD + """exports_files(["nvcc"])
+cc_library(
+    name = "runtime",
+    srcs = ["libcudart_static.a"],
+    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/*"]),
+    includes = ["include"],
+    linkopts = ["-ldl", "-lrt", "-pthread"],
+)
+cc_library(name = "cutlass", hdrs = glob(["cutlass/cut*/**"]), includes = ["cutlass"])
+""")
+
+_cuda_repository = repository_rule(_cuda_impl)
+
 def _lib(name, so = None, **kwargs):
     srcs = 'glob(["lib/%s"])' % so if so else "[]"
     extra = "".join([", %s = %r" % kv for kv in kwargs.items()])
@@ -115,3 +135,4 @@ def moe_prefix_deps():
     )
     _mpi_repository(name = "mpi")
     _nanobind_repository(name = "nanobind")
+    _cuda_repository(name = "cuda")

@@ -1,0 +1,46 @@
+// The three products, as CUTLASS's layouts and types.
+
+#ifndef BACKENDS_CUDA_CUTLASS_LAYOUTS_H_
+#define BACKENDS_CUDA_CUTLASS_LAYOUTS_H_
+
+#include <type_traits>
+
+#include "backends/cuda/gemm.h"
+#include "cutlass/cutlass.h"
+#include "cutlass/layout/matrix.h"
+
+namespace moe::cuda {
+
+// CUTLASS takes A as [m, k] and B as [k, n], so a matrix that is stored the
+// other way round is column-major.
+template <Product kProduct, typename Element>
+struct Layouts {
+  using RowMajor = cutlass::layout::RowMajor;
+  using ColumnMajor = cutlass::layout::ColumnMajor;
+  static constexpr bool kIsWeightGradient =
+      kProduct == Product::kWeightGradient;
+
+  using A = std::conditional_t<kIsWeightGradient, ColumnMajor, RowMajor>;
+  using B =
+      std::conditional_t<kProduct == Product::kForward, ColumnMajor, RowMajor>;
+  using D = RowMajor;
+  using Result = std::conditional_t<kIsWeightGradient, float, Element>;
+};
+
+// Calls Gemm<product>::Run.
+template <template <Product> typename Gemm, typename Queue>
+const char* RunProduct(const GroupedGemm& gemm, const Queue& queue) {
+  const auto run = gemm.product == Product::kForward
+                       ? Gemm<Product::kForward>::Run
+                   : gemm.product == Product::kInputGradient
+                       ? Gemm<Product::kInputGradient>::Run
+                       : Gemm<Product::kWeightGradient>::Run;
+  const cutlass::Status status = run(gemm, queue);
+  return status == cutlass::Status::kSuccess
+             ? nullptr
+             : cutlass::cutlassGetStatusString(status);
+}
+
+}  // namespace moe::cuda
+
+#endif  // BACKENDS_CUDA_CUTLASS_LAYOUTS_H_

@@ -1,0 +1,61 @@
+// The layer's own steps on a GPU. moe/device/kernels.h has the contracts.
+
+#ifndef BACKENDS_CUDA_KERNELS_GPU_KERNELS_H_
+#define BACKENDS_CUDA_KERNELS_GPU_KERNELS_H_
+
+#include <cstdint>
+#include <span>
+
+#include "moe/device/kernels.h"
+
+namespace moe::cuda {
+
+class GpuKernels final : public DeviceKernels {
+ public:
+  // rows.cu.cc
+  void CopyRows(Context& context, ConstTensor from,
+                std::span<const int64_t> picks, Tensor to) const override;
+  void GatherRows(Context& context, const Plan& plan, ConstTensor from,
+                  Tensor to) const override;
+  void SumRows(Context& context, const Plan& plan, ConstTensor from, By by,
+               Tensor y) const override;
+  void DotRows(Context& context, const Plan& plan, ConstTensor a, ConstTensor b,
+               By by, std::span<float> products) const override;
+  void SumGroups(Context& context, const Plan& plan, ConstTensor from,
+                 Tensor sums) const override;
+
+  // projection_options.cu.cc
+  void Normalize(Context& context, const InputNorm& norm, ConstTensor x,
+                 Tensor normalized) const override;
+  void NormalizeBackward(Context& context, const InputNorm& norm, ConstTensor x,
+                         Tensor grad_normalized, Tensor grad_x) const override;
+  void Cap(Context& context, float cap, Tensor logits) const override;
+  void CapBackward(Context& context, float cap, ConstTensor logits,
+                   Tensor grad_logits) const override;
+
+  // gate.cu.cc
+  void Route(Context& context, const DeviceGate& gate,
+             std::span<int32_t> experts,
+             std::span<float> weights) const override;
+  void RouteBackward(Context& context, const DeviceGate& gate,
+                     std::span<const int32_t> experts,
+                     std::span<const float> grad_weights, Tensor grad_logits,
+                     Tensor grad_scales) const override;
+
+  // sort.cu.cc
+  Plan Sort(Context& context, const SlotRouting& routing, int64_t expert_count,
+            Arena& keep) const override;
+
+  // adamw.cu.cc
+  void Widen(Context& context, const Parameter& parameter,
+             float* values) const override;
+  void StepAdamW(Context& context, const AdamWStep& step,
+                 const AdamWArrays& arrays,
+                 Parameter& parameter) const override;
+  void SumSquares(Context& context, std::span<const float> values,
+                  std::span<double> sums) const override;
+};
+
+}  // namespace moe::cuda
+
+#endif  // BACKENDS_CUDA_KERNELS_GPU_KERNELS_H_

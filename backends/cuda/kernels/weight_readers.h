@@ -1,0 +1,155 @@
+// For each weight format, how a kernel gets a vector of a row. The values of a
+// rotated format stay rotated: the other side of the product is rotated to
+// match. The float formats can be written too.
+
+#ifndef BACKENDS_CUDA_KERNELS_WEIGHT_READERS_H_
+#define BACKENDS_CUDA_KERNELS_WEIGHT_READERS_H_
+
+#include <cstdint>
+
+#include "backends/cuda/gpu_matrix.h"
+#include "backends/cuda/kernels/vectors.h"
+#include "cuda_fp16.h"
+#include "moe/formats/block_layout.h"
+#include "moe/formats/format.h"
+
+namespace moe::cuda {
+
+// Each has Load(matrix, row, col), where `row` is from matrix.Row() and `col`
+// is a multiple of kVector below the padded columns.
+
+struct F32Reader {
+  static constexpr DType kProductType = DType::kF32;
+
+  __device__ static Vector Load(const MatrixView& /*matrix*/,
+                                const uint32_t* row, int col) {
+    const float4 a = reinterpret_cast<const float4*>(row + col)[0];
+    const float4 b = reinterpret_cast<const float4*>(row + col)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+  __device__ static void Store(uint32_t* row, int col, const Vector& v) {
+    reinterpret_cast<float4*>(row + col)[0] = {v[0], v[1], v[2], v[3]};
+    reinterpret_cast<float4*>(row + col)[1] = {v[4], v[5], v[6], v[7]};
+  }
+};
+
+struct BF16Reader {
+  static constexpr DType kProductType = DType::kBF16;
+
+  __device__ static uint4 LoadPacked(const MatrixView& /*matrix*/,
+                                     const uint32_t* row, int col) {
+    return *reinterpret_cast<const uint4*>(row + col / 2);
+  }
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    return Unpack(LoadPacked(matrix, row, col));
+  }
+  __device__ static void Store(uint32_t* row, int col, const Vector& v) {
+    *reinterpret_cast<uint4*>(row + col / 2) = Pack(v);
+  }
+};
+
+struct F16Reader {
+  static constexpr DType kProductType = DType::kF32;
+
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    const uint4 v = BF16Reader::LoadPacked(matrix, row, col);
+    return {{Widen(v.x), Widen(v.x >> 16), Widen(v.y), Widen(v.y >> 16),
+             Widen(v.z), Widen(v.z >> 16), Widen(v.w), Widen(v.w >> 16)}};
+  }
+  __device__ static void Store(uint32_t* row, int col, const Vector& v) {
+    *reinterpret_cast<uint4*>(row + col / 2) = {
+        Narrow(v[0], v[1]), Narrow(v[2], v[3]), Narrow(v[4], v[5]),
+        Narrow(v[6], v[7])};
+  }
+
+ private:
+  __device__ static float Widen(uint32_t bits) {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
+  }
+  __device__ static uint32_t Narrow(float low, float high) {
+    return __half_as_ushort(__float2half_rn(low)) |
+           uint32_t{__half_as_ushort(__float2half_rn(high))} << 16;
+  }
+};
+
+struct Int4Table {
+  float values[Int4Layout::kEntries];
+};
+
+// NOLINTNEXTLINE(readability-identifier-naming): in the GPU's memory.
+__device__ const Int4Table kInt4Table = [] {
+  Int4Table table{};
+  for (int i = 0; i < Int4Layout::kEntries; ++i)
+    table.values[i] = Int4Layout::Value(i);
+  return table;
+}();
+
+struct Int4ByTable : OneScale {
+  __device__ static float Code(Block block, int i) {
+    return kInt4Table.values[Int4Layout::Entry(block, i)];
+  }
+};
+
+// Decodes runs of `kRun` weights, which divides the format's granule.
+template <typename Layout, int kRun = kVector>
+struct BlockReader {
+  static constexpr DType kProductType = DType::kBF16;
+
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    const BlockGeometry& geometry = matrix.geometry;
+    const auto length = static_cast<int>(geometry.block_weights);
+    const int index = col / length;
+    const int left = matrix.coded_cols - index * length;
+    const Block block = PartsOf(geometry, left < length ? left : length,
+                                row + int64_t{index} * matrix.block_words);
+    // Blocks are whole vectors. Saying so lets the shifts become constants.
+    const int first = (col - index * length) / kVector * kVector;
+    Vector v;
+    MOE_UNROLL
+    for (int i = 0; i < kVector; i += kRun) {
+      if (i == 0 || first + i < left)
+        DecodeRun<Layout, kRun>({}, block, first + i, v.values + i);
+    }
+    return v;
+  }
+  __device__ static uint4 LoadPacked(const MatrixView& matrix,
+                                     const uint32_t* row, int col) {
+    return Pack(Load(matrix, row, col));
+  }
+};
+
+// Calls body(reader) for f32, bf16 or f16.
+template <typename Body>
+void WithFloatReader(const Format& format, const Body& body) {
+  if (format.type == Format::Type::kF32) return body(F32Reader());
+  if (format.type == Format::Type::kBF16) return body(BF16Reader());
+  body(F16Reader());
+}
+
+// The same for any format.
+template <typename Body>
+void WithReader(const Format& format, const Body& body) {
+  switch (format.type) {
+    case Format::Type::kInt8:
+      return body(BlockReader<Int8Layout>());
+    case Format::Type::kInt4:
+      return body(BlockReader<Int4ByTable>());
+    case Format::Type::kMxfp4:
+      return body(BlockReader<Mxfp4Layout>());
+    case Format::Type::kFp8:
+      return body(BlockReader<Fp8Layout, 4>());
+    case Format::Type::kInt4Grouped:
+      return body(BlockReader<Int4GroupedLayout>());
+    case Format::Type::kF32:
+    case Format::Type::kBF16:
+    case Format::Type::kF16:
+      return WithFloatReader(format, body);
+  }
+}
+
+}  // namespace moe::cuda
+
+#endif  // BACKENDS_CUDA_KERNELS_WEIGHT_READERS_H_
