@@ -75,16 +75,21 @@ std::string Unexpected(std::string_view rest) {
 }
 
 // JsonCpp takes comments in some places only, and after one it takes anything
-// for a comma. It reads a lone "-" as 0 and a NUL as the end. So it is given
-// text with none of these, and with the same lines and columns.
+// for a comma. It reads a lone "-" as 0 and a NUL as the end. Built by Bazel,
+// it aborts on deep nesting. So it is given text with none of these, and with
+// the same lines and columns.
 absl::StatusOr<std::string> Screened(std::string_view text) {
   if (const size_t at = text.find('\0'); at != kNone)
     return NotJsonAt(text, at, "A NUL byte, as in UTF-16 or a binary file.");
   absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
   std::string screened(text);
   int64_t values = 0;
+  int64_t depth = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     const char c = text[at];
+    depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    if (depth > kDeepestNesting)
+      return Invalid("the JSON is nested over ", kDeepestNesting, " deep");
     if (c == '"') {
       at = EndOfString(text, at);
     } else if (c == '/') {
@@ -135,18 +140,11 @@ absl::StatusOr<Json::Value> ParseJson(std::string_view text,
   builder["allowSpecialFloats"] = true;
   builder["rejectDupKeys"] = true;
   builder["failIfExtra"] = true;
-  builder["stackLimit"] = kDeepestNesting;
   const std::unique_ptr<Json::CharReader> reader(builder.newCharReader());
   Json::Value value;
   std::string errors;
-  try {
-    if (reader->parse(plain.data(), plain.data() + plain.size(), &value,
-                      &errors)) {
-      return value;
-    }
-  } catch (const Json::RuntimeError&) {
-    return Invalid("the JSON is nested over ", kDeepestNesting, " deep");
-  }
+  if (reader->parse(plain.data(), plain.data() + plain.size(), &value, &errors))
+    return value;
   return NotJson(errors);
 }
 
