@@ -1,13 +1,13 @@
-"""Exposes the libraries of the prefix $MOE_PREFIX under their Bazel Central Registry labels."""
+"""Exposes the libraries of the conda-forge environments under their Bazel Central Registry labels."""
 
+load("@bazel_tools//tools/build_defs/repo:utils.bzl", "maybe")
 load(":abseil.bzl", "ABSEIL")
 
 _HEAD = 'load("@rules_cc//cc:defs.bzl", "cc_library")\npackage(default_visibility = ["//visibility:public"])\n'
 
 def _prefix_impl(ctx):
-    prefix = ctx.getenv("MOE_PREFIX")
-    if not prefix:
-        fail("MOE_PREFIX is not set: run ./bazelw instead of bazel")
+    # ./bazelw sets it. A project that depends on this one may use any Bazel.
+    prefix = ctx.getenv("MOE_PREFIX") or _environment(ctx, "deps")
     for dest, src in ctx.attr.links.items():
         ctx.symlink(prefix + "/" + src, dest)
 
@@ -31,7 +31,7 @@ _prefix_repository = repository_rule(_prefix_impl, attrs = {
 def _environment(ctx, name):
     """Returns the prefix of an environment that is created only when a target needs it."""
     ctx.watch(Label("//tools/env:%s.lock" % name))
-    created = ctx.execute([Label("//tools/env:ensure.sh"), name])
+    created = ctx.execute([Label("//tools/env:ensure.sh"), name], timeout = 3600)
     if created.return_code != 0:
         fail(created.stderr)
     return created.stdout.strip()
@@ -97,22 +97,25 @@ def _lib(name, so = None, **kwargs):
 
 # buildifier: disable=unnamed-macro
 def moe_prefix_deps():
-    """Declares one repository for each third-party library."""
-    _prefix_repository(
+    """Declares one repository for each third-party library, unless there is one of that name."""
+    maybe(
+        _prefix_repository,
         name = "abseil-cpp",
         links = {"include/absl": "include/absl"},
         libs = ["libabsl_"],
         build = _lib("all_of_it", "*.so*", linkopts = ["-pthread"]),
         aliases = {package: targets.keys() for package, targets in ABSEIL.items()},
     )
-    _prefix_repository(
+    maybe(
+        _prefix_repository,
         name = "highway",
         links = {"include/hwy": "include/hwy"},
         libs = ["libhwy"],
         build = _lib("hwy", "libhwy.so*", defines = ["HWY_SHARED_DEFINE"]) +
                 _lib("math", deps = [":hwy"]),
     )
-    _prefix_repository(
+    maybe(
+        _prefix_repository,
         name = "googletest",
         links = {"include/gmock": "include/gmock", "include/gtest": "include/gtest"},
         libs = ["libgtest", "libgmock"],
@@ -120,19 +123,21 @@ def moe_prefix_deps():
                 _lib("gmock", "libgmock.so*") +
                 _lib("gtest_main", "libgmock_main.so*", deps = [":gtest"]),
     )
-    _prefix_repository(
+    maybe(
+        _prefix_repository,
         name = "google_benchmark",
         links = {"include/benchmark": "include/benchmark"},
         libs = ["libbenchmark"],
         build = _lib("benchmark", "libbenchmark.so*") + _lib("benchmark_main", "libbenchmark_main.so*", deps = [":benchmark"]),
     )
-    _prefix_repository(name = "eigen", links = {"include": "include/eigen3"}, build = _lib("eigen"))
-    _prefix_repository(
+    maybe(_prefix_repository, name = "eigen", links = {"include": "include/eigen3"}, build = _lib("eigen"))
+    maybe(
+        _prefix_repository,
         name = "jsoncpp",
         links = {"include/json": "include/json"},
         libs = ["libjsoncpp"],
         build = _lib("jsoncpp", "libjsoncpp.so*"),
     )
-    _mpi_repository(name = "mpi")
-    _nanobind_repository(name = "nanobind")
-    _cuda_repository(name = "cuda")
+    maybe(_mpi_repository, name = "mpi")
+    maybe(_nanobind_repository, name = "nanobind")
+    maybe(_cuda_repository, name = "cuda")
