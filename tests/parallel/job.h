@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "absl/functional/function_ref.h"
-#include "moe/config/config.h"
+
 #include "moe/parallel/ranks.h"
 
 namespace moe {

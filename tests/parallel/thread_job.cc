@@ -1,20 +1,26 @@
 #include <chrono>
+#include <cstdlib>
 #include <memory>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "tests/kit/matchers.h"
-#include "tests/parallel/job.h"
+#include "tests/parallel/fixtures.h"
 #include "transports/threads.h"
 
 namespace moe {
 
 void OnRanks(int count,
              absl::FunctionRef<void(const std::shared_ptr<Ranks>&)> body) {
+  ThreadTransportOptions options;
+  if (std::getenv("MOE_TEST_ROWS_STAY_ON_DEVICE") != nullptr) {
+    options.device = MoELayer::Create(Config())->parameters()[0].device();
+    ASSERT_NE(options.device, nullptr);
+  }
   std::vector<std::jthread> threads;
-  for (std::unique_ptr<Transport>& transport : ThreadTransports(count)) {
+  for (std::unique_ptr<Transport>& transport :
+       ThreadTransports(count, options)) {
     threads.emplace_back([&body, transport = std::move(transport)]() mutable {
       body(std::make_shared<Ranks>(std::move(transport)));
     });
