@@ -10,6 +10,7 @@
 
 #include "moe/base/status.h"
 #include "moe/config/config.h"
+#include "moe/device/transfer.h"
 #include "moe/plugin/registry.h"
 #include "moe/routing/plan.h"
 #include "moe/simd/rows.h"
@@ -111,7 +112,7 @@ int64_t ByteModel::TotalParameters() const {
 }
 
 Tensor ByteModel::Embed(Context& context, const TextBatch& batch) const {
-  const Tensor x = Zeros(context, batch.tokens(), width());
+  const Tensor x = ScratchZeros(context, batch.tokens(), width());
   const float* table = ends_.embedding->values().data();
   context.ForRanges(
       x.rows, kContext * x.cols, [&](int64_t begin, int64_t end, int) {
@@ -169,8 +170,8 @@ absl::StatusOr<ByteModel::Pass> ByteModel::Forward(Context& context,
 
 absl::Status ByteModel::Backward(Context& context, const TextBatch& batch,
                                  const Pass& pass) {
-  const Tensor grad_x = Zeros(context, batch.tokens(), width());
-  const Tensor grad_norm = Zeros(context, batch.tokens(), width());
+  const Tensor grad_x = ScratchZeros(context, batch.tokens(), width());
+  const Tensor grad_norm = ScratchZeros(context, batch.tokens(), width());
   MOE_RETURN_IF_ERROR(backend_->ProjectBackward(
       context, Plan::Dense(batch.tokens(), context.scratch()),
       pass.norms.back().rows, ends_.head, pass.grad_logits, grad_norm,

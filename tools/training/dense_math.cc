@@ -83,14 +83,6 @@ double CrossEntropy(Context& context, Tensor logits,
   return sum / static_cast<double>(logits.rows);
 }
 
-Tensor Zeros(Context& context, int64_t rows, int64_t cols) {
-  const Tensor zeros =
-      context.scratch().AllocateTensor(DType::kF32, rows, cols);
-  ForRows(context, zeros,
-          [&](int64_t t) { std::ranges::fill(RowOf(zeros, t), 0.0F); });
-  return zeros;
-}
-
 void AddRows(Context& context, ConstTensor x, Tensor y) {
   ForRows(context, x,
           [&](int64_t t) { AddScaled(1, DType::kF32, x.Row(t), RowOf(y, t)); });

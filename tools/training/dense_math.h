@@ -29,8 +29,6 @@ struct RmsNorm {
 double CrossEntropy(Context& context, Tensor logits,
                     std::span<const uint8_t> targets);
 
-Tensor Zeros(Context& context, int64_t rows, int64_t cols);
-
 // y += x
 void AddRows(Context& context, ConstTensor x, Tensor y);
 
