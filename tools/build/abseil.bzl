@@ -4,14 +4,10 @@
 ABSEIL = {
     "absl/base": {"no_destructor": ["no_destructor.h"]},
     "absl/cleanup": {"cleanup": ["cleanup.h"]},
-    "absl/container": {"flat_hash_map": ["flat_hash_map.h"]},
     "absl/flags": {
         "commandlineflag": ["commandlineflag.h"],
-        "config": ["usage_config.h"],
         "flag": ["declare.h", "flag.h"],
-        "parse": ["parse.h"],
         "reflection": ["reflection.h"],
-        "usage": ["usage.h"],
     },
     "absl/functional": {"function_ref": ["function_ref.h"]},
     "absl/status": {"status": ["status.h"], "statusor": ["statusor.h"]},
@@ -30,7 +26,6 @@ ABSEIL = {
             "substitute.h",
         ],
     },
-    "absl/time": {"time": ["clock.h", "time.h"]},
 }
 
 def abseil_labels(flags):
