@@ -29,6 +29,19 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// The runtime has no call for this, so it finds the driver's.
+bool ThreadHasContext() {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function,
+                                         kInterfaceVersion, cudaEnableDefault),
+        "choosing the GPU");
+  void* context = nullptr;
+  return function == nullptr ||
+         reinterpret_cast<int (*)(void**)>(function)(&context) != 0 ||
+         context != nullptr;
+}
+
 // A two-dimensional operation is slower, and limits its pitch.
 bool IsOneRun(ConstTensor tensor) {
   return tensor.rows == 1 || tensor.stride == tensor.cols;
@@ -122,11 +135,15 @@ void Check(cudaError_t error, std::string_view doing) {
 
 Gpu::Use::Use(const Gpu& gpu) : ordinal_(gpu.ordinal()) {
   Check(cudaGetDevice(&previous_), "choosing the GPU");
-  if (previous_ != ordinal_) Check(cudaSetDevice(ordinal_), "choosing the GPU");
+  if (previous_ == ordinal_) return;
+  // Going back to GPU 0, a new thread's default, would start a context there.
+  if (!ThreadHasContext()) previous_ = ordinal_;
+  Check(cudaSetDevice(ordinal_), "choosing the GPU");
 }
 
 Gpu::Use::~Use() {
-  if (previous_ != ordinal_) cudaSetDevice(previous_);
+  if (previous_ != ordinal_ && cudaSetDevice(previous_) != cudaSuccess)
+    cudaGetLastError();
 }
 
 Gpu::Gpu(int ordinal, const DeviceKernels& kernels)

@@ -36,14 +36,13 @@ MOE_HOST_DEVICE inline float NormFactor(float squares, int64_t width,
   return 1 / std::sqrt(squares + static_cast<float>(width) * epsilon);
 }
 
-// nvcc has no std::log1p for the GPU.
 MOE_HOST_DEVICE inline float Softplus(float z) {
-  return (z < 0 ? 0 : z) + log1pf(std::exp(-std::abs(z)));
+  return (z < 0 ? 0 : z) + std::log1p(std::exp(-std::abs(z)));
 }
 
 // Whether experts are chosen by their logits, which have the order of the
 // scores and do not saturate into ties.
-MOE_HOST_DEVICE inline bool ChoosesByLogits(const Gating& gating, bool biased) {
+inline bool ChoosesByLogits(const Gating& gating, bool biased) {
   return !biased && !gating.groups.limits();
 }
 

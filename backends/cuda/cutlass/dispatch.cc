@@ -22,6 +22,8 @@ void RunGemm(Context& context, const GroupedGemm& gemm) {
   const char* failure = run(gemm, {StreamOf(context), gpu.ordinal(),
                                    gpu.multiprocessors(), workspace.data()});
   if (failure != nullptr) {
+    // CUTLASS hides the runtime's error, but a lasting one shows again.
+    Check(cudaGetLastError(), "starting a grouped GEMM");
     throw DeviceFailure(absl::InternalError(
         absl::StrCat("CUTLASS could not start a grouped GEMM: ", failure)));
   }

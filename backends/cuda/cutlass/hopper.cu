@@ -4,6 +4,17 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda.h"
+#include "cuda_runtime.h"
+
+// CUTLASS calls this function of the driver's directly. Linking the driver
+// would keep a program from starting on a machine that has none.
+static CUresult DriverVersion(int* version) {
+  return cudaDriverGetVersion(version) == cudaSuccess ? CUDA_SUCCESS
+                                                      : CUDA_ERROR_UNKNOWN;
+}
+#define cuDriverGetVersion DriverVersion
+
 #include "backends/cuda/cutlass/gemms.h"
 #include "backends/cuda/cutlass/layouts.h"
 #include "cute/tensor.hpp"
@@ -32,12 +43,12 @@ Stride* AsStrides(int64_t* strides) {
   return reinterpret_cast<Stride*>(strides);
 }
 
-template <Product kProduct>
+template <Product kProduct, bool kAccumulates>
 struct HopperGemm {
   using Layout = Layouts<kProduct, Element>;
   using Result = typename Layout::Result;
   // With no source, the epilogue leaves more shared memory for the stages.
-  using Source = std::conditional_t<Layout::kIsWeightGradient, Result, void>;
+  using Source = std::conditional_t<kAccumulates, Result, void>;
   static constexpr int kResultsPerAccess = 16 / sizeof(Result);
   // Two blocks share their loads. Forward pairs them along the outputs, so that
   // an expert's rows are rounded up to one tile and not to two.
@@ -64,6 +75,7 @@ struct HopperGemm {
       cutlass::gemm::GroupProblemShape<Size>, Mainloop, Epilogue>;
   using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 
+  static_assert(Mainloop::DispatchPolicy::Stages >= (kAccumulates ? 3 : 4));
   static_assert(Kernel::SharedStorageSize <= 227 << 10,
                 "Hopper's most for a block");
 
@@ -79,11 +91,11 @@ struct HopperGemm {
         AsStrides<typename Kernel::InternalStrideB>(gemm.b_strides)};
     auto& epilogue = arguments.epilogue;
     epilogue.thread.alpha = 1;
-    epilogue.thread.beta = gemm.accumulates ? 1 : 0;
+    epilogue.thread.beta = kAccumulates ? 1 : 0;
     epilogue.ptr_D = reinterpret_cast<Result**>(gemm.d);
     epilogue.dD = AsStrides<typename Kernel::InternalStrideD>(gemm.d_strides);
     epilogue.dC = AsStrides<typename Kernel::InternalStrideC>(gemm.d_strides);
-    if constexpr (Layout::kIsWeightGradient) {
+    if constexpr (kAccumulates) {
       epilogue.ptr_C = const_cast<const Result**>(epilogue.ptr_D);
     }
     arguments.hw_info.device_id = queue.ordinal;
@@ -99,10 +111,15 @@ struct HopperGemm {
   }
 };
 
+template <Product kProduct>
+using Overwriting = HopperGemm<kProduct, false>;
+
 }  // namespace
 
 const char* RunOnHopper(const GroupedGemm& gemm, const GemmQueue& queue) {
-  return RunProduct<HopperGemm>(gemm, queue);
+  if (!gemm.accumulates) return RunProduct<Overwriting>(gemm, queue);
+  return FailureOf(
+      HopperGemm<Product::kWeightGradient, true>::Run(gemm, queue));
 }
 
 }  // namespace moe::cuda

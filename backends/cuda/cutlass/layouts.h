@@ -27,6 +27,13 @@ struct Layouts {
   using Result = std::conditional_t<kIsWeightGradient, float, Element>;
 };
 
+// Null for success.
+inline const char* FailureOf(cutlass::Status status) {
+  return status == cutlass::Status::kSuccess
+             ? nullptr
+             : cutlass::cutlassGetStatusString(status);
+}
+
 // Calls Gemm<product>::Run.
 template <template <Product> typename Gemm, typename Queue>
 const char* RunProduct(const GroupedGemm& gemm, const Queue& queue) {
@@ -35,10 +42,7 @@ const char* RunProduct(const GroupedGemm& gemm, const Queue& queue) {
                    : gemm.product == Product::kInputGradient
                        ? Gemm<Product::kInputGradient>::Run
                        : Gemm<Product::kWeightGradient>::Run;
-  const cutlass::Status status = run(gemm, queue);
-  return status == cutlass::Status::kSuccess
-             ? nullptr
-             : cutlass::cutlassGetStatusString(status);
+  return FailureOf(run(gemm, queue));
 }
 
 }  // namespace moe::cuda

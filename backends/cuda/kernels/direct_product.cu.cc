@@ -74,7 +74,8 @@ struct TensorCoreTile {
 
   __device__ static void Multiply(const Job& job, const Share& share,
                                   float* sums) {
-    constexpr int kInFlight = 4;
+    // Decoding takes the registers that more loads would need.
+    constexpr int kInFlight = std::is_same_v<Reader, BF16Reader> ? 6 : 2;
     using Mma = cute::SM80_16x8x16_F32BF16BF16F32_TN;
     const int pair = Lane() / kQuad;
     const int part = Lane() % kQuad;

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <memory>
 
 #include "absl/base/no_destructor.h"
 #include "tests/cuda/emulator/block.h"
@@ -19,12 +20,22 @@ constexpr size_t kAlignment = 256;  // As cudaMalloc's, and the size of a guard.
 // untouched.
 constexpr size_t kMostBytesOfNan = 16 << 20;
 
-std::byte* Base() {
-  static void* const base =
-      mmap(nullptr, kCapacity, PROT_NONE,
-           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+// Changing the protection costs as much for a huge page as for a small one.
+constexpr size_t kHugePage = 2 << 20;
+
+std::byte* Reserve() {
+  size_t bytes = kCapacity + kHugePage;
+  void* base = mmap(nullptr, bytes, PROT_NONE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   Require(base != MAP_FAILED, "no address space for the GPU's memory");
+  std::align(kHugePage, kCapacity, base, bytes);
+  madvise(base, kCapacity, MADV_HUGEPAGE);
   return static_cast<std::byte*>(base);
+}
+
+std::byte* Base() {
+  static std::byte* const base = Reserve();
+  return base;
 }
 
 // The size of each, by offset.
@@ -36,6 +47,14 @@ std::map<size_t, size_t>& Allocations() {
 // With its guard.
 size_t Footprint(size_t bytes) {
   return (bytes + 2 * kAlignment - 1) / kAlignment * kAlignment;
+}
+
+// As far as the last allocation.
+void Protect(int protection) {
+  if (Allocations().empty()) return;
+  const auto& [offset, size] = *Allocations().rbegin();
+  mprotect(Base(), (offset + size + kHugePage - 1) / kHugePage * kHugePage,
+           protection);
 }
 
 }  // namespace
@@ -79,8 +98,8 @@ bool IsDeviceAddress(const void* address) {
          kCapacity;
 }
 
-Access::Access() { mprotect(Base(), kCapacity, PROT_READ | PROT_WRITE); }
-Access::~Access() { mprotect(Base(), kCapacity, PROT_NONE); }
+Access::Access() { Protect(PROT_READ | PROT_WRITE); }
+Access::~Access() { Protect(PROT_NONE); }
 
 void RequireNoHostAddress(const void* argument, size_t bytes) {
   // Two small integers can look like an address below this.

@@ -113,6 +113,12 @@ cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute,
                                    int ordinal);
 cudaError_t cudaDeviceSynchronize();
+// Only a second GPU would need the driver.
+inline constexpr int cudaEnableDefault = 0;
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**,
+                                                    unsigned, int) {
+  return cudaErrorInvalidValue;
+}
 
 cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
