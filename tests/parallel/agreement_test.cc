@@ -112,6 +112,36 @@ TEST(Ranks, RefuseDifferentLayers) {
   });
 }
 
+// Has a row for each expert, and does not say so.
+class Unmarked final : public Expert {
+ public:
+  explicit Unmarked(Setup& setup) {
+    setup.parameters.AddHost(
+        {.name = setup.prefix + ".gain", .shape = {setup.count, 2}});
+  }
+  absl::Status Forward(Context&, const Plan&, ConstTensor, Tensor,
+                       SavedTensors*) const override {
+    return absl::OkStatus();
+  }
+  absl::Status Backward(Context&, const Plan&, ConstTensor, const SavedTensors&,
+                        ConstTensor, Tensor, std::span<float>,
+                        Gradients&) const override {
+    return absl::OkStatus();
+  }
+};
+
+MOE_REGISTER_EXPERT(Unmarked, "unmarked", "cannot be divided");
+
+TEST(Ranks, RefuseExpertsWhoseRowsWouldBeTakenForCopies) {
+  LayerConfig config =
+      Config(R"({"experts": {"type": "unmarked", "count": 8}})");
+  config.experts.options.clear();
+  OnRanks(2, [&](SharedRanks ranks) {
+    EXPECT_REFUSED(MoELayer::Create(config, {ranks}),
+                   "experts.gain must be per_expert");
+  });
+}
+
 TEST(Ranks, AllLearnOfAnErrorAndCanGoOn) {
   OnRanks(3, [](SharedRanks ranks) {
     Trainer trainer =

@@ -6,7 +6,7 @@ moe_mpi=$(realpath "$2")
 cases=$(realpath "$3")
 mpich=$(dirname "$(realpath "$4")")
 cd "$TEST_TMPDIR"
-export UCX_TLS=self,sm
+export UCX_TLS=self,sm UCX_MEM_EVENTS=no # Hooking the allocator takes 0.4 s a process.
 
 fail() {
   echo "line ${BASH_LINENO[-2]}: $*" >&2
@@ -55,12 +55,12 @@ expect 0 Saved "$moe" "${train[@]}" --steps 12 --save whole
 expected=$(loss)
 expect 0 Saved "$moe_mpi" -n 4 "${train[@]}" --steps 4 --save part
 expect 0 "5 to 8" "$moe" train --resume part --steps 8
-expect 0 "9 to 12" "$moe_mpi" -n 2 --place-by part train --resume part --steps 12
+expect 0 "9 to 12" mpiexec -n 2 "$moe_mpi" --place-by part train --resume part --steps 12
 [[ $(loss) == "$expected" ]] || fail "one process reached: $expected"
 
 # Each of a token's two experts is on a rank of its own: a row there and back, and one ticket.
 echo '{"d_model": 24, "router": {"top_k": 2}, "experts": {"count": 2, "hidden": 8}}' >pair.json
-expect 0 '"sent_bytes_per_token":204' "$moe_mpi" -n 2 bench --config pair.json --tokens 5 --seconds 0 --json
+expect 0 '"sent_bytes_per_token":204' mpiexec -n 2 "$moe_mpi" bench --config pair.json --tokens 5 --seconds 0 --json
 
 # Mistakes on one rank or on all give one message.
 mkdir here there empty
@@ -70,10 +70,11 @@ in_folders() { mpiexec -n 1 -wdir "$PWD/$1" "$moe_mpi" "${@:3}" : -n 1 -wdir "$P
 expect 1 "differ in the config's experts" in_folders here there run --config layer.json
 expect 1 "rank 1: layer.json: cannot read" in_folders here empty run --config layer.json
 expect 1 "differ in their arguments" mpiexec -n 1 "$moe_mpi" run : -n 1 "$moe_mpi" bench
-expect 1 "rank 0: absent" "$moe_mpi" -n 2 run --input absent
-expect 1 "2 experts among 3 ranks" "$moe_mpi" -n 3 run --config pair.json
-expect 1 "part was not touched" "$moe_mpi" -n 2 train --resume part --steps 20 --learning-rate 1e30
+expect 1 "rank 0: absent" mpiexec -n 2 "$moe_mpi" run --input absent
+expect 1 "2 experts among 3 ranks" mpiexec -n 3 "$moe_mpi" run --config pair.json
+expect 1 "part was not touched" mpiexec -n 2 "$moe_mpi" train --resume part --steps 20 --learning-rate 1e30
 expect 2 'did you mean "--config"' "$moe_mpi" -n 2 run --confg layer.json
+expect 1 "finds no other rank" env OMPI_COMM_WORLD_SIZE=2 "$moe_mpi" run
 expect 2 '-n is "0"' "$moe_mpi" -n 0 run
 expect 2 'unknown command "quantize"' "$moe_mpi" -n 2 quantize
 expect 0 Usage "$moe_mpi" --help
