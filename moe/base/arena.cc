@@ -15,12 +15,13 @@ void* Arena::AllocateBytes(int64_t bytes) {
       used_ +
       RoundUp(bytes, device_ == nullptr ? kCacheLine : Device::kAlignment);
   void* memory = nullptr;
-  if (end <= main_.bytes()) {
-    memory = main_.As<std::byte>() + used_;
+  if (end <= main_.buffer.bytes()) {
+    memory = main_.buffer.As<std::byte>() + used_;
+    main_.captured = main_.captured || capturing_;
   } else {
     // If this throws, the arena must not grow for a job that did not fit.
     const int64_t peak = std::exchange(peak_, 0);
-    overflow_.push_back({used_, Buffer(bytes, device_)});
+    overflow_.push_back({Buffer(bytes, device_), used_, capturing_});
     peak_ = peak;
     memory = overflow_.back().buffer.As<void>();
   }
@@ -48,21 +49,22 @@ Tensor Arena::AllocateTensor(DType type, int64_t rows, int64_t cols) {
 void Arena::Rewind(int64_t mark) noexcept {
   used_ = mark;
   while (!overflow_.empty() && overflow_.back().offset >= mark) {
-    Release(std::move(overflow_.back().buffer));
+    Release(std::move(overflow_.back()));
     overflow_.pop_back();
   }
-  if (mark > 0 || peak_ <= main_.bytes()) return;
-  Release(std::move(main_));
+  if (mark > 0 || peak_ <= main_.buffer.bytes()) return;
+  Release(std::exchange(main_, {}));
   try {
     // Needs vary a little with the routing. Untouched pages cost nothing.
-    main_ = Buffer(peak_ + peak_ / 8, device_);
+    main_.buffer = Buffer(peak_ + peak_ / 8, device_);
   } catch (const std::exception&) {
     peak_ = 0;  // The next job allocates as it goes, and reports any failure.
   }
 }
 
-void Arena::Release(Buffer buffer) noexcept {
-  if (pinned_) retired_.push_back(std::move(buffer));
+void Arena::Release(Block block) noexcept {
+  // Freeing waits for the device, which would spoil a capture.
+  if (block.captured || capturing_) retired_.push_back(std::move(block.buffer));
 }
 
 }  // namespace moe

@@ -48,29 +48,30 @@ class Arena {
   // Gives back everything.
   void Reset() { Rewind(0); }
 
-  // From now on no memory is freed before the arena ends, because a recorded
-  // graph may refer to it.
-  void Pin() { pinned_ = true; }
+  // While this is set, work is being recorded in a graph. The graph may run at
+  // any time, so the memory that it gets is not freed before the arena ends.
+  void set_capturing(bool capturing) { capturing_ = capturing; }
 
   // The most that was ever in use at once.
   int64_t peak_bytes() const { return peak_; }
 
  private:
-  struct Overflow {
-    int64_t offset;
+  struct Block {
     Buffer buffer;
+    int64_t offset = 0;
+    bool captured = false;
   };
 
   void* AllocateBytes(int64_t bytes);
   void Rewind(int64_t mark) noexcept;
-  void Release(Buffer buffer) noexcept;
+  void Release(Block block) noexcept;
 
   Device* device_ = nullptr;
-  bool pinned_ = false;
+  bool capturing_ = false;
   std::vector<Buffer> retired_;
-  Buffer main_;
+  Block main_;
   // What did not fit. `main_` grows to hold it when the arena is next empty.
-  std::vector<Overflow> overflow_;
+  std::vector<Block> overflow_;
   int64_t used_ = 0;
   int64_t peak_ = 0;
 };

@@ -47,6 +47,7 @@ class Context {
   // These are null, or false, in the host's context.
   Device* device() const { return scratch_.device(); }
   Stream* stream() const { return stream_.get(); }
+  bool Capturing() const { return stream_ != nullptr && stream_->Capturing(); }
   bool DeviceHolds(const void* address) const {
     return device() != nullptr && device()->Holds(address);
   }

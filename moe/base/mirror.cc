@@ -30,8 +30,7 @@ void* Mirror::On(Side side, Use use) {
 
 void Mirror::Settle() {
   for (const Side side : {Side::kHost, Side::kDevice}) {
-    const Copy& copy = CopyOn(side);
-    if (copy.memory != copy.owned.As<void>()) On(side, Use::kUpdate);
+    if (Borrows(side)) On(side, Use::kUpdate);
   }
 }
 

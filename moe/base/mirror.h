@@ -28,6 +28,11 @@ class Mirror {
   // Brings the borrowed memory up to date, for its owner to read or change.
   void Settle();
 
+  bool Borrows(Side side) const {
+    const Copy& copy = side == Side::kHost ? host_ : remote_;
+    return copy.memory != copy.owned.As<void>();
+  }
+
  private:
   struct Copy {
     void* memory = nullptr;

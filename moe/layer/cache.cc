@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "moe/base/device.h"
 
@@ -19,10 +20,11 @@ const Routing& Cache::choices() const {
 
 ConstTensor Cache::logits() const {
   const ConstTensor remote = device_logits();
-  if (!logits_.present() && remote.present()) {
-    const int64_t count = remote.rows * remote.stride;
+  if (remote.present() && (captured_ || !logits_.present())) {
+    Fetch(std::span(remote.Row(0), remote.rows * remote.stride),
+          fetched_logits_);
     logits_ = remote;
-    logits_.data = Fetch(std::span(remote.Row(0), count)).data();
+    logits_.data = fetched_logits_.data();
   }
   return logits_;
 }
@@ -35,30 +37,27 @@ void Cache::Clear(Device* device, bool captured) {
   real_batch_ = {};
   padding_ = {};
   routed_ = {};
-  if (captured) saved_.arena().Pin();
+  captured_ = captured;
+  if (saved_.arena().device() != device) saved_.arena() = Arena(device);
+  saved_.arena().set_capturing(captured);
   saved_.Clear();
-  fetched_.Reset();
-  if (saved_.arena().device() != device) {
-    saved_.arena() = Arena(device);
-    if (captured) saved_.arena().Pin();
-  }
 }
 
 template <typename T>
-std::span<T> Cache::Fetch(std::span<const T> remote) const {
-  const std::span<T> copy = fetched_.Allocate<T>(std::ssize(remote));
+void Cache::Fetch(std::span<const T> remote, std::vector<T>& copy) const {
+  copy.resize(remote.size());
   saved_.arena().device()->Transfer(remote.data(), copy.data(),
                                     remote.size_bytes());
-  return copy;
 }
 
 void Cache::FetchRouting() const {
   const SlotRouting& remote = device_routing();
-  if (remote.slots == 0 || !routing_.offsets.empty()) return;
-  const std::span<int32_t> experts = Fetch(remote.experts);
-  const std::span<float> weights = Fetch(remote.weights);
-  const auto offsets = fetched_.Allocate<int64_t>(real_tokens() + 1);
-  int64_t used = offsets[0] = 0;
+  if (remote.slots == 0 || !(captured_ || routing_.offsets.empty())) return;
+  auto& [offsets, experts, weights] = fetched_routing_;
+  Fetch(remote.experts, experts);
+  Fetch(remote.weights, weights);
+  offsets.assign(real_tokens() + 1, 0);
+  int64_t used = 0;
   for (int64_t i = 0; i < std::ssize(experts); ++i) {
     if (experts[i] >= 0 && experts[i] < experts_) {
       experts[used] = experts[i];
@@ -66,8 +65,10 @@ void Cache::FetchRouting() const {
     }
     offsets[i / remote.slots + 1] = used;
   }
-  routing_ = choices_ = padding_.WithPadding(
-      {offsets, experts.first(used), weights.first(used)}, fetched_);
+  experts.resize(used);
+  weights.resize(used);
+  padded_offsets_.Reset();
+  routing_ = choices_ = padding_.WithPadding(fetched_routing_, padded_offsets_);
 }
 
 }  // namespace moe

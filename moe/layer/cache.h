@@ -3,13 +3,15 @@
 // it is next filled.
 //
 // After a pass on a device, the first call of routing(), choices() or logits()
-// waits for the device and copies from it. For one thread at a time.
+// waits for the device and copies from it. So does every call after a pass that
+// was captured in a graph. For one thread at a time.
 
 #ifndef MOE_LAYER_CACHE_H_
 #define MOE_LAYER_CACHE_H_
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "moe/base/tensor.h"
 #include "moe/layer/branch.h"
@@ -64,17 +66,20 @@ class Cache {
   void Clear(Device* device, bool captured);
   RecordMemory memory() { return {saved_.host_arena(), saved_.arena()}; }
   template <typename T>
-  std::span<T> Fetch(std::span<const T> remote) const;
+  void Fetch(std::span<const T> remote, std::vector<T>& copy) const;
   void FetchRouting() const;
 
   Keep keep_;
   Pass pass_ = Pass::kNone;
+  bool captured_ = false;
   uint64_t layer_id_ = 0;
   int64_t weights_version_ = 0;
   int64_t experts_ = 0;
   SavedTensors saved_;
   // After a pass on a device, these are filled when they are asked for.
-  mutable Arena fetched_;
+  mutable OwnedRouting fetched_routing_;
+  mutable std::vector<float> fetched_logits_;
+  mutable Arena padded_offsets_;
   mutable Routing routing_;
   mutable Routing choices_;
   mutable ConstTensor logits_;

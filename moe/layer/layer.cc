@@ -48,7 +48,7 @@ absl::Status MoELayer::Guarded(
     Context& context, absl::FunctionRef<absl::Status(Context&)> body) const {
   return CatchOutOfMemory([&] {
     Context& work = context.On(device_);
-    if (device_ != nullptr && work.stream()->Capturing()) work.scratch().Pin();
+    work.scratch().set_capturing(work.Capturing());
     try {
       const Arena::Scope host_scope(work.host().scratch());
       const Arena::Scope work_scope(work.scratch());
@@ -62,8 +62,13 @@ absl::Status MoELayer::Guarded(
 absl::Status MoELayer::Together(
     Context& context, Gradients* gradients,
     absl::FunctionRef<absl::Status(Context&)> body) const {
-  MOE_RETURN_IF_ERROR(RunOnRanks(context.host(), parameters_, gradients,
-                                 [&] { return Guarded(context, body); }));
+  MOE_RETURN_IF_ERROR(RunOnRanks(context.host(), parameters_, gradients, [&] {
+    return Guarded(context, [&](Context& side) {
+      if (gradients != nullptr && side.Capturing())
+        MOE_RETURN_IF_ERROR(gradients->CheckCapturable());
+      return body(side);
+    });
+  }));
   return CatchOutOfMemory([&] {
     if (gradients != nullptr) gradients->Settle();
     return absl::OkStatus();
@@ -88,7 +93,7 @@ absl::StatusOr<MoELayer::Call> MoELayer::Admit(Context& context,
     x = Padding(x.rows, {}, scratch)
             .CopyRealRows(context, x, context.scratch());
   }
-  cache->Clear(device_, device_ != nullptr && context.stream()->Capturing());
+  cache->Clear(device_, context.Capturing());
   const RecordMemory keep = cache->memory();
   padding = Padding(x.rows, batch.mask, keep.host);
   real =

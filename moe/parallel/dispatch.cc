@@ -102,7 +102,7 @@ class Dispatch final : public Expert {
 
   absl::StatusOr<Itinerary> Agree(Context& context, const Plan& plan,
                                   int64_t tokens, Terms terms) const {
-    if (context.stream() != nullptr && context.stream()->Capturing()) {
+    if (context.Capturing()) {
       return absl::FailedPreconditionError(
           "a layer on ranks waits for its counts, so no graph can record it");
     }

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+
 namespace moe {
 
 Gradients::Gradients(const ParameterSet& parameters) {
@@ -56,6 +58,17 @@ Gradients::Sink Gradients::Open(const Parameter& parameter, Side side) {
   void* values = entry.values->On(
       side, entry.zero ? Mirror::Use::kOverwrite : Mirror::Use::kUpdate);
   return {static_cast<float*>(values), std::exchange(entry.zero, false)};
+}
+
+absl::Status Gradients::CheckCapturable() const {
+  for (const Entry& entry : entries_) {
+    if (entry.values->Borrows(Side::kDevice)) continue;
+    return absl::FailedPreconditionError(
+        absl::StrCat("to capture a backward pass in a graph, give "
+                     "Gradients::Track device memory for ",
+                     entry.parameter->spec().name));
+  }
+  return absl::OkStatus();
 }
 
 void Gradients::Settle() {

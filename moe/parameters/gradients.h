@@ -56,6 +56,10 @@ class Gradients {
   // Brings the memory that was given to Track up to date. Backward does so.
   void Settle();
 
+  // A graph writes without telling this object, which then could not know when
+  // to copy or to zero. So it may only write to memory that was given to Track.
+  absl::Status CheckCapturable() const;
+
  private:
   struct Entry {
     const Parameter* parameter;

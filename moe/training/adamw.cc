@@ -328,6 +328,12 @@ absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
 absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
   return CatchOutOfMemory([&] {
+    if (!states_.empty() &&
+        context.On(states_.front().parameter().device()).Capturing()) {
+      return absl::FailedPreconditionError(
+          "a step cannot be captured in a graph, which would repeat its "
+          "learning rate and its bias correction");
+    }
     // Memory is most likely to run out here, before any weight has changed.
     MOE_RETURN_IF_ERROR(CheckMemory("the optimizer", BytesToCome(states_)));
     for (AdamWState& state : states_) {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <list>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "moe/training/adamw.h"
 #include "tests/cuda/device_values.h"
 #include "tests/kit/matchers.h"
 #include "tests/kit/trial.h"
@@ -57,6 +59,17 @@ struct Engine {
     context.set_stream(stream.handle());
   }
 
+  // As a graph needs. The gradients are then read from there.
+  void LendGradientMemory() {
+    for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+      const ParameterSpec& spec = layer.parameters()[i].spec();
+      if (!spec.trainable) continue;
+      gradients.Track(
+          layer.parameters()[i],
+          lent.try_emplace(spec.name, spec.size()).first->second.span().data());
+    }
+  }
+
   absl::Status Forward() {
     return layer.Forward(context, {.x = x.Rows(kWidth)}, y.Rows(kWidth),
                          &cache);
@@ -69,7 +82,9 @@ struct Engine {
   Outcome Result() {
     Outcome outcome{kWidth, y.Get(), OwnedRouting(cache.routing()),
                     OwnedRouting(cache.choices()), grad_x.Get()};
-    for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    for (const auto& [name, values] : lent)
+      outcome.gradients[name] = values.Get();
+    for (int64_t i = 0; lent.empty() && i < layer.parameters().size(); ++i) {
       const Parameter& parameter = layer.parameters()[i];
       const std::span<const float> values = gradients.Of(parameter);
       if (!values.empty())
@@ -87,6 +102,7 @@ struct Engine {
   Floats grad_x;
   Context context{1};
   Cache cache;
+  std::map<std::string, Floats> lent;
   Gradients gradients;
 };
 
@@ -140,15 +156,36 @@ TEST(Graphs, ReplayBothPassesOnNewInputWithNoWarmUp) {
     const MoELayer layer = NewLayer(changes);
     for (const int64_t tokens : {3, 100}) {
       Engine engine(layer, Sample::Random(tokens, kWidth, 1));
+      engine.LendGradientMemory();
       const Graph graph(engine.stream, [&] { engine.BothPasses(); });
-      const Sample sample = Sample::Random(tokens, kWidth, 2);
-      engine.x.Set(sample.x);
-      engine.grad_y.Set(sample.grad_y);
-      graph.Replay();
-      EXPECT_OK(Compare(engine.Result(), RunBothPasses(layer, sample).value()))
-          << changes;
+      for (const uint64_t seed : {2, 3}) {
+        const Sample sample = Sample::Random(tokens, kWidth, seed);
+        engine.x.Set(sample.x);
+        engine.grad_y.Set(sample.grad_y);
+        graph.Replay();
+        EXPECT_OK(
+            Compare(engine.Result(), RunBothPasses(layer, sample).value()))
+            << changes;
+      }
     }
   }
+}
+
+TEST(Graphs, RefuseWhatAReplayWouldGetWrong) {
+  MoELayer layer = NewLayer();
+  AdamW optimizer = AdamW::Create(layer.parameters()).value();
+  Engine engine(layer, Sample::Random(3, kWidth));
+  const Graph graph(engine.stream, [&] {
+    EXPECT_OK(engine.Forward());
+    EXPECT_THAT(
+        layer
+            .Backward(engine.context, engine.cache, engine.grad_y.Rows(kWidth),
+                      {}, optimizer.gradients())
+            .message(),
+        HasSubstr("device memory for router.weight"));
+    EXPECT_THAT(optimizer.Step(engine.context, {}).message(),
+                HasSubstr("cannot be captured"));
+  });
 }
 
 TEST(Graphs, OutliveLargerBatchesAndSeeANewBias) {
@@ -175,6 +212,7 @@ TEST(Graphs, HaveAsManyNodesForAnyNumberOfExperts) {
     const MoELayer layer =
         NewLayer(absl::StrCat(R"({"experts": {"count": )", experts, "}}"));
     Engine engine(layer, Sample::Random(tokens, kWidth));
+    engine.LendGradientMemory();
     return Graph(engine.stream, [&] { engine.BothPasses(); }).nodes();
   };
   EXPECT_EQ(nodes(8, 4), nodes(256, 4));
@@ -221,6 +259,7 @@ TEST(SlotRouting, SkipsUnusedSlotsAndHasTheirGradients) {
     expected.insert(expected.begin() + t * kSlots + 1, 0);
 
   Engine engine(layer, sample);
+  engine.LendGradientMemory();
   const DeviceValues<int32_t> device_ids(ids);
   const Floats device_weights(weights);
   const Floats grad_weights(weights);
@@ -320,6 +359,7 @@ TEST(Memory, RunningOutIsAStatusThatLeavesTheLayerUsable) {
   Engine engine(layer, sample);
   engine.BothPasses();
   const Outcome before = engine.Result();
+  const Graph earlier(engine.stream, [&] { EXPECT_OK(engine.Forward()); });
   const Floats large(8192 * kWidth);
   size_t left = 0;
   size_t total = 0;
@@ -340,6 +380,8 @@ TEST(Memory, RunningOutIsAStatusThatLeavesTheLayerUsable) {
   engine.gradients.Zero();
   engine.BothPasses();
   EXPECT_OK(Compare(engine.Result(), before));
+  EXPECT_CUDA(cudaMemGetInfo(&left, &total));
+  EXPECT_GT(left, 150 << 20) << "the failed pass has kept its memory";
   EXPECT_CUDA(cudaFree(ballast));
 }
 
