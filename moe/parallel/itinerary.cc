@@ -132,10 +132,6 @@ void Seat(std::span<const Ticket> tickets, int64_t expert_count,
 
 }  // namespace
 
-int64_t Traffic::total_sent() const {
-  return std::reduce(sent.begin(), sent.end());
-}
-
 int64_t Traffic::total_received() const {
   return std::reduce(received.begin(), received.end());
 }

@@ -17,7 +17,7 @@ namespace moe {
 // How many items go to each rank, and come from each.
 struct Traffic {
   Traffic Reversed() const { return {received, sent}; }
-  int64_t total_sent() const;
+
   int64_t total_received() const;
 
   std::span<const int64_t> sent;

@@ -12,7 +12,7 @@ from pathlib import Path
 
 # Highway would otherwise include each kernel once for every target.
 ONE_TARGET = ["-DHWY_COMPILE_ONLY_STATIC", "-march=znver4"]
-GCC_ONLY = {"-fno-canonical-system-headers", "-fno-tree-pre"}
+GCC_ONLY = {"-fno-canonical-system-headers", "-fno-tree-pre", "--param=asan-use-after-return=0"}
 
 
 def output_of(*command: str) -> str:
