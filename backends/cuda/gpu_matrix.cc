@@ -27,7 +27,7 @@ MatrixView GpuMatrix::view() const {
   const int64_t coded_cols = RoundUp(spec().cols(), geometry.granule);
   const int64_t padded_cols = RoundUp(coded_cols, kVector);
   return {
-      .words = words_.As<uint32_t>(),
+      .words = borrowed_ != nullptr ? borrowed_ : words_.As<uint32_t>(),
       .row_words =
           format.RowWords(format.quantized() ? spec().cols() : padded_cols),
       .rows = static_cast<int>(spec().rows()),
@@ -36,6 +36,32 @@ MatrixView GpuMatrix::view() const {
       .coded_cols = static_cast<int>(coded_cols),
       .geometry = geometry,
       .block_words = static_cast<int>(geometry.Words(geometry.block_weights))};
+}
+
+void GpuMatrix::UseOwnMemory() {
+  if (words_.bytes() == 0) {
+    const MatrixView matrix = view();
+    Buffer words(
+        spec().groups() * matrix.padded_rows * matrix.row_words * kWord,
+        device());
+    static_cast<const Gpu*>(device())->Clear(words.As<void>(), words.bytes());
+    words_ = std::move(words);
+  }
+  borrowed_ = nullptr;
+}
+
+bool GpuMatrix::Borrow(ConstTensor values) {
+  const MatrixView matrix = view();
+  const Format::Type type =
+      values.type == DType::kF32 ? Format::Type::kF32 : Format::Type::kBF16;
+  if (spec().format.type != type || matrix.rows != matrix.padded_rows ||
+      values.cols != matrix.padded_cols || values.stride != values.cols ||
+      !IsAligned(values)) {
+    return false;
+  }
+  borrowed_ = static_cast<uint32_t*>(const_cast<void*>(values.data));
+  if (version() == 0) CountWrite();
+  return true;
 }
 
 void GpuMatrix::ReadEncoded(RowRange range, uint32_t* words) const {
@@ -50,11 +76,7 @@ void GpuMatrix::ReadEncoded(RowRange range, uint32_t* words) const {
 absl::Status GpuMatrix::Store(Context& context, EncodedRows source) {
   const Gpu& gpu = *static_cast<const Gpu*>(device());
   const int64_t pitch = view().row_words * kWord;
-  if (words_.bytes() == 0) {
-    Buffer words(spec().groups() * view().padded_rows * pitch, device());
-    gpu.Clear(words.As<void>(), words.bytes());
-    words_ = std::move(words);
-  }
+  UseOwnMemory();
   gpu.Wait();
   const MatrixView matrix = view();
   const int64_t bytes = spec().row_words() * kWord;

@@ -48,6 +48,11 @@ class GpuMatrix final : public Parameter {
 
   MatrixView view() const;
 
+  // Ends any borrowing. The values are then unspecified.
+  void UseOwnMemory();
+  // As DeviceKernels::Lend.
+  bool Borrow(ConstTensor values);
+
   bool LivesOnDevice() const override { return true; }
   void ReadEncoded(RowRange range, uint32_t* words) const override;
 
@@ -55,6 +60,7 @@ class GpuMatrix final : public Parameter {
   absl::Status Store(Context& context, EncodedRows source) override;
 
   Buffer words_;
+  uint32_t* borrowed_ = nullptr;
 };
 
 }  // namespace moe::cuda

@@ -9,8 +9,10 @@
 #define MOE_DEVICE_KERNELS_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 
+#include "absl/functional/function_ref.h"
 #include "moe/base/arena.h"
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
@@ -37,6 +39,19 @@ struct DeviceGate {
 struct InputNorm {
   std::span<const float> scale;
   float epsilon;
+};
+
+// A stream of its own, whose work can be recorded in a graph and replayed.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  // For Context::set_stream.
+  virtual void* stream() const = 0;
+  // Replaces the graph by what `body` queues, which does not run.
+  virtual void Record(absl::FunctionRef<void()> body) = 0;
+  // Queues the graph.
+  virtual void Replay() = 0;
 };
 
 class DeviceKernels {
@@ -89,6 +104,21 @@ class DeviceKernels {
   virtual Plan Sort(Context& context, const SlotRouting& routing,
                     int64_t expert_count, Arena& keep) const = 0;
 
+  // Adds to the count of each id. Ids outside `counts` are left out. `total`
+  // grows by `tokens`.
+  virtual void CountLoad(Context& context, std::span<const int32_t> ids,
+                         int64_t tokens, std::span<int64_t> counts,
+                         int64_t* total) const = 0;
+
+  // The next two give new values to a parameter of f32, bf16 or f16 that lives
+  // on the device. `values` has all its groups' rows in turn. Only the first
+  // write counts in its version: the caller answers for passes under way.
+  virtual void Assign(Context& context, ConstTensor values,
+                      Parameter& parameter) const = 0;
+  // Until its next write, the parameter is the memory of `values`. Returns
+  // false, and does nothing, unless that has the parameter's own layout.
+  virtual bool Lend(ConstTensor values, Parameter& parameter) const = 0;
+
   // The next two are for a parameter that lives on the device, and f32 arrays
   // in its row-major shape.
   virtual void Widen(Context& context, const Parameter& parameter,
@@ -102,6 +132,8 @@ class DeviceKernels {
   // sums[i] is the sum of the squares of the i-th of equal shares of `values`.
   virtual void SumSquares(Context& context, std::span<const float> values,
                           std::span<double> sums) const = 0;
+
+  virtual std::unique_ptr<Recorder> NewRecorder(Device& device) const = 0;
 };
 
 // Null for the host's context.

@@ -4,6 +4,7 @@
 #define BACKENDS_CUDA_KERNELS_GPU_KERNELS_H_
 
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "moe/device/kernels.h"
@@ -47,6 +48,11 @@ class GpuKernels final : public DeviceKernels {
             Arena& keep) const override;
 
   // adamw.cu.cc
+  void CountLoad(Context& context, std::span<const int32_t> ids, int64_t tokens,
+                 std::span<int64_t> counts, int64_t* total) const override;
+  void Assign(Context& context, ConstTensor values,
+              Parameter& parameter) const override;
+  bool Lend(ConstTensor values, Parameter& parameter) const override;
   void Widen(Context& context, const Parameter& parameter,
              float* values) const override;
   void StepAdamW(Context& context, const AdamWStep& step,
@@ -54,6 +60,9 @@ class GpuKernels final : public DeviceKernels {
                  Parameter& parameter) const override;
   void SumSquares(Context& context, std::span<const float> values,
                   std::span<double> sums) const override;
+
+  // ../recorder.cc
+  std::unique_ptr<Recorder> NewRecorder(Device& device) const override;
 };
 
 }  // namespace moe::cuda

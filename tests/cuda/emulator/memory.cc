@@ -8,6 +8,8 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <set>
+#include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "tests/cuda/emulator/block.h"
@@ -42,6 +44,11 @@ std::byte* Base() {
 std::map<size_t, size_t>& Allocations() {
   static absl::NoDestructor<std::map<size_t, size_t>> allocations;
   return *allocations;
+}
+
+std::set<std::pair<uintptr_t, size_t>>& Adopted() {
+  static absl::NoDestructor<std::set<std::pair<uintptr_t, size_t>>> adopted;
+  return *adopted;
 }
 
 // With its guard.
@@ -92,7 +99,16 @@ size_t FreeBytes() {
   return left;
 }
 
+void Adopt(const void* memory, size_t bytes) {
+  Adopted().emplace(reinterpret_cast<uintptr_t>(memory), bytes);
+}
+
+void Disown() { Adopted().clear(); }
+
 bool IsDeviceAddress(const void* address) {
+  for (const auto& [start, bytes] : Adopted()) {
+    if (reinterpret_cast<uintptr_t>(address) - start < bytes) return true;
+  }
   return reinterpret_cast<uintptr_t>(address) -
              reinterpret_cast<uintptr_t>(Base()) <
          kCapacity;

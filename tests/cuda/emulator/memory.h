@@ -18,6 +18,11 @@ void* Allocate(size_t bytes);
 bool Free(void* memory);
 size_t FreeBytes();
 
+// Lets main memory pass for the GPU's, for tensors that a test cannot allocate
+// itself, until Disown.
+void Adopt(const void* memory, size_t bytes);
+void Disown();
+
 bool IsDeviceAddress(const void* address);
 
 // While it lives, the memory can be read and written.

@@ -6,6 +6,7 @@
 #define TESTS_CUDA_EMULATOR_INCLUDE_CUDA_RUNTIME_H_
 
 #include <bit>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -42,7 +43,10 @@ inline uint32_t __float_as_uint(float value) {
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline int atomicAdd(int* sum, int term) { return (*sum += term) - term; }
+template <std::integral T>
+T atomicAdd(T* sum, T term) {
+  return (*sum += term) - term;
+}
 
 inline void __syncthreads() { moe::emulator::WaitForBlock(); }
 inline void __syncwarp() { moe::emulator::Exchange({}); }
