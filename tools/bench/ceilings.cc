@@ -109,8 +109,8 @@ constexpr int64_t kTaskBytes = 2 << 20;
 
 }  // namespace
 
-Ceilings::Ceilings(Context& context)
-    : context_(context), memory_(kBeyondCaches) {
+HostCeilings::HostCeilings(Context& context, const Format& format)
+    : context_(context), format_(format), memory_(kBeyondCaches) {
   context_.executor().Run(
       kBeyondCaches / kTaskBytes, [&](int64_t task, int /*worker*/) {
         std::memset(memory_.As<char>() + task * kTaskBytes, 1, kTaskBytes);
@@ -118,12 +118,12 @@ Ceilings::Ceilings(Context& context)
 }
 
 // Which way of reading is fastest depends on the CPU and on its page tables.
-double Ceilings::SampleBandwidth() {
+double HostCeilings::SampleBandwidth() {
   return std::max(
       {Sample({1, 0}), Sample({1, 4096}), Sample({4, 0}), Sample({4, 2048})});
 }
 
-double Ceilings::Sample(Reader reader) {
+double HostCeilings::Sample(Reader reader) {
   constexpr int64_t kSliceBytes = kBeyondCaches / kSlices;
   const uint32_t* slice =
       memory_.As<uint32_t>() + next_slice_++ % kSlices * kSliceBytes / 4;
@@ -137,12 +137,12 @@ double Ceilings::Sample(Reader reader) {
   return kSliceBytes / stopwatch.Seconds();
 }
 
-double Ceilings::SamplePeak(const Format& format) {
+double HostCeilings::SamplePeak() {
   const int64_t tasks = int64_t{64} * context_.workers();
   int64_t operations = 0;
   const Stopwatch stopwatch;
   context_.executor().Run(tasks, [&](int64_t task, int /*worker*/) {
-    const int64_t done = HWY_DYNAMIC_DISPATCH(RunPeak)(format.type);
+    const int64_t done = HWY_DYNAMIC_DISPATCH(RunPeak)(format_.type);
     if (task == 0) operations = done;
   });
   return static_cast<double>(operations * tasks) / stopwatch.Seconds();

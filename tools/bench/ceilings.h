@@ -18,14 +18,22 @@ inline constexpr int64_t kBeyondCaches = int64_t{1} << 30;
 
 class Ceilings {
  public:
-  explicit Ceilings(Context& context);
+  virtual ~Ceilings() = default;
 
-  // Bytes read a second, by the fastest of several ways of reading.
-  double SampleBandwidth();
+  // Bytes moved a second, by the fastest of several ways.
+  virtual double SampleBandwidth() = 0;
+  // Operations a second (two for a multiply-add), over a few milliseconds.
+  virtual double SamplePeak() = 0;
+};
 
-  // Operations a second (two for a multiply-add), over a few milliseconds, of
-  // the instruction that multiplies `format` on this CPU, from registers alone.
-  double SamplePeak(const Format& format);
+// Reads memory, and runs the instruction that multiplies `format` on this CPU,
+// from registers alone.
+class HostCeilings final : public Ceilings {
+ public:
+  HostCeilings(Context& context, const Format& format);
+
+  double SampleBandwidth() override;
+  double SamplePeak() override;
 
  private:
   struct Reader {
@@ -36,6 +44,7 @@ class Ceilings {
   double Sample(Reader reader);
 
   Context& context_;
+  Format format_;
   Buffer memory_;
   int64_t next_slice_ = 0;
 };

@@ -11,8 +11,7 @@ namespace moe::bench {
 
 absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
                                     int64_t tokens, Ceilings& ceilings,
-                                    const Format& format, double least_seconds,
-                                    Ranks* ranks) {
+                                    double least_seconds, Ranks* ranks) {
   // Scratch memory settles in the first run and is first touched in the second.
   constexpr int kWarmUpRuns = 2;
   constexpr size_t kLeastRounds = 5;
@@ -27,10 +26,10 @@ absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
   std::vector<double> bandwidths;
   int64_t activation_bytes = 0;
   std::vector<double> sent;
+  std::vector<double> replays;
   const Stopwatch all;
   for (bool more_rounds = true; more_rounds;) {
-    std::array sample = {ceilings.SampleBandwidth(),
-                         ceilings.SamplePeak(format)};
+    std::array sample = {ceilings.SampleBandwidth(), ceilings.SamplePeak()};
     MOE_RETURN_IF_ERROR(SumOverRanks(ranks, "the ceilings", sample));
     bandwidths.push_back(sample[0]);
     peaks.push_back(sample[1]);
@@ -41,6 +40,7 @@ absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
       operations.push_back(run.work.operations);
       bytes.push_back(run.work.bytes);
       sent.push_back(run.sent_bytes);
+      replays.push_back(run.graph_seconds);
       activation_bytes = run.activation_bytes;
       MOE_ASSIGN_OR_RETURN(
           more_runs,
@@ -54,7 +54,7 @@ absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
   return Measurement{
       Median(seconds), std::ssize(seconds), {Median(operations), Median(bytes)},
       Median(peaks),   Median(bandwidths),  activation_bytes,
-      Median(sent)};
+      Median(sent),    Median(replays)};
 }
 
 }  // namespace moe::bench

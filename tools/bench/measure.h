@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "moe/formats/format.h"
 #include "tools/bench/ceilings.h"
 #include "tools/bench/workload.h"
 
@@ -28,13 +27,14 @@ struct Measurement {
   double bandwidth;
   int64_t activation_bytes;
   double sent_bytes;
+  double graph_seconds;
 };
 
 // After a warm-up, alternates runs with samples of the ceilings, for at least
 // `least_seconds` and five runs. The ceilings of `ranks`, if any, add up.
 absl::StatusOr<Measurement> Measure(Context& context, Workload& workload,
                                     int64_t tokens, Ceilings& ceilings,
-                                    const Format& format, double least_seconds,
+                                    double least_seconds,
                                     Ranks* ranks = nullptr);
 
 }  // namespace moe::bench

@@ -25,6 +25,7 @@ struct RunResult {
   Work work;
   int64_t activation_bytes = 0;  // Kept from forward to backward.
   double sent_bytes = 0;         // Between ranks, by dispatch and combine.
+  double graph_seconds = 0;      // Replayed from a device's graph, if it was.
 };
 
 class Workload {
@@ -37,12 +38,14 @@ struct WorkloadOptions {
   int64_t most_tokens;
   // If not 0, routing is replayed, and this share of the tokens take expert 0.
   double hot_share = 0;
+  // Whether an AdamW step follows a backward pass.
+  bool step = true;
 };
 
 absl::StatusOr<std::unique_ptr<Workload>> ForwardWorkload(
     MoELayer layer, const WorkloadOptions& options);
 
-// Forward, backward and an AdamW step.
+// Forward, backward and any step.
 absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
     MoELayer layer, const WorkloadOptions& options);
 

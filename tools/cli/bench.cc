@@ -1,6 +1,7 @@
 // `moe bench`: times a layer, and shows its share of the roofline.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdio>
 #include <memory>
@@ -16,6 +17,8 @@
 #include "moe/base/memory.h"
 #include "moe/base/names.h"
 #include "moe/config/json.h"
+#include "tools/bench/device_ceilings.h"
+#include "tools/bench/device_workload.h"
 #include "tools/bench/measure.h"
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
@@ -25,6 +28,7 @@
 ABSL_FLAG(std::vector<std::string>, tokens,
           std::vector<std::string>({"1", "8", "32", "128", "512"}),
           "tokens in each batch to time");
+ABSL_FLAG(bool, backward, false, "time forward and backward");
 ABSL_FLAG(bool, train, false, "time forward, backward and an AdamW step");
 ABSL_FLAG(bool, router_only, false,
           "time the step from logits to experts and weights");
@@ -66,8 +70,12 @@ absl::Status ChooseSimdTarget(const std::string& wanted) {
 }
 
 absl::Status CheckFlags() {
-  if (absl::GetFlag(FLAGS_train) && absl::GetFlag(FLAGS_router_only)) {
-    return UsageError("--train and --router-only exclude each other");
+  if (std::ranges::count(
+          std::array{absl::GetFlag(FLAGS_backward), absl::GetFlag(FLAGS_train),
+                     absl::GetFlag(FLAGS_router_only)},
+          true) > 1) {
+    return UsageError(
+        "--backward, --train and --router-only exclude each other");
   }
   if (const double share = absl::GetFlag(FLAGS_hot_share);
       !(share >= 0 && share <= 1)) {
@@ -87,8 +95,8 @@ int RankCount() {
   return job.ranks == nullptr ? 1 : job.ranks->size();
 }
 
-void PrintJson(int64_t tokens, const bench::Measurement& measured,
-               int threads) {
+void PrintJson(int64_t tokens, const bench::Measurement& measured, int threads,
+               bool on_device) {
   Json::Value row;
   row["tokens"] = tokens;
   row["ms"] = measured.seconds * 1e3;
@@ -96,7 +104,9 @@ void PrintJson(int64_t tokens, const bench::Measurement& measured,
   row["runs"] = measured.runs;
   row["peak_gops"] = measured.peak / 1e9;
   row["bandwidth_gbs"] = measured.bandwidth / 1e9;
-  row["simd"] = bench::SimdTarget();
+  if (measured.graph_seconds > 0)
+    row["graph_ms"] = measured.graph_seconds * 1e3;
+  if (!on_device) row["simd"] = bench::SimdTarget();
   row["threads"] = threads;
   row["ranks"] = RankCount();
   row["sent_bytes_per_token"] =
@@ -118,25 +128,61 @@ void PrintRow(int64_t tokens, const bench::Measurement& measured) {
                measured.peak / 1e9, measured.bandwidth / 1e9);
   if (RankCount() > 1)
     absl::PrintF(" %10.0f", measured.sent_bytes / static_cast<double>(tokens));
+  if (measured.graph_seconds > 0) {
+    absl::PrintF("  graph %.4f ms, %.0f%%", measured.graph_seconds * 1e3,
+                 100 * measured.roofline_seconds() / measured.graph_seconds);
+  }
   if (measured.activation_bytes > 0)
     absl::PrintF("  keeps %s", BytesText(measured.activation_bytes));
   absl::PrintF("\n");
 }
 
-void PrintHeading(const ChosenLayer& chosen, int threads) {
+void PrintHeading(const ChosenLayer& chosen, int threads, bool on_device) {
   const LayerConfig& config = chosen.config;
   absl::PrintF("%s: d_model %d, %d experts of width %d, top %d\n",
                chosen.origin, config.d_model, config.experts.count,
                config.experts.hidden, config.router.top_k);
-  absl::PrintF("%s, %s weights, %s backend, %s, threads: %d%s\n\n",
-               config.router.type, config.experts.weights.name(),
-               config.backend.type, bench::SimdTarget(), threads,
-               RankCount() > 1
-                   ? absl::StrCat(" on each of ", RankCount(), " ranks")
-                   : "");
+  absl::PrintF(
+      "%s, %s weights, %s backend, %s, threads: %d%s\n\n", config.router.type,
+      config.experts.weights.name(), config.backend.type,
+      on_device ? "tensors on the device" : bench::SimdTarget(), threads,
+      RankCount() > 1 ? absl::StrCat(" on each of ", RankCount(), " ranks")
+                      : "");
   absl::PrintF("%7s %10s %9s %10s %6s %-8s %7s %6s%s\n", "tokens", "ms",
                "ns/token", "roofline", "share", "bound by", "GOP/s", "GB/s",
                RankCount() > 1 ? " sent/token" : "");
+}
+
+struct Rig {
+  std::unique_ptr<bench::Workload> workload;
+  std::unique_ptr<bench::Ceilings> ceilings;
+};
+
+absl::StatusOr<Rig> RigFor(Context& context, MoELayer layer,
+                           int64_t most_tokens) {
+  const bench::WorkloadOptions options = {
+      most_tokens, absl::GetFlag(FLAGS_hot_share), absl::GetFlag(FLAGS_train)};
+  const bool backward = options.step || absl::GetFlag(FLAGS_backward);
+  const bool router_only = absl::GetFlag(FLAGS_router_only);
+  Rig rig;
+  if (layer.device() != nullptr) {
+    if (router_only || !absl::GetFlag(FLAGS_simd).empty()) {
+      return UsageError(
+          "--router-only and --simd are for a backend on the CPU");
+    }
+    auto ceilings = std::make_unique<bench::DeviceCeilings>(context, layer);
+    MOE_ASSIGN_OR_RETURN(
+        rig.workload, bench::DeviceWorkload(std::move(layer), options, backward,
+                                            ceilings->beyond_caches()));
+    rig.ceilings = std::move(ceilings);
+    return rig;
+  }
+  const Format format = layer.config().experts.weights;
+  auto* create = backward ? bench::TrainingWorkload : bench::ForwardWorkload;
+  if (router_only) create = bench::RouterWorkload;
+  MOE_ASSIGN_OR_RETURN(rig.workload, create(std::move(layer), options));
+  rig.ceilings = std::make_unique<bench::HostCeilings>(context, format);
+  return rig;
 }
 
 absl::Status Bench(const std::string& /*operand*/) {
@@ -146,26 +192,20 @@ absl::Status Bench(const std::string& /*operand*/) {
   MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
   MOE_ASSIGN_OR_RETURN(MoELayer layer, chosen.Create());
   Context context = layer.NewContext();
-
-  auto* create = bench::ForwardWorkload;
-  if (absl::GetFlag(FLAGS_train)) create = bench::TrainingWorkload;
-  if (absl::GetFlag(FLAGS_router_only)) create = bench::RouterWorkload;
-  MOE_ASSIGN_OR_RETURN(
-      const std::unique_ptr<bench::Workload> workload,
-      create(std::move(layer),
-             {std::ranges::max(counts), absl::GetFlag(FLAGS_hot_share)}));
-  bench::Ceilings ceilings(context);
+  const bool on_device = layer.device() != nullptr;
+  MOE_ASSIGN_OR_RETURN(const Rig rig, RigFor(context, std::move(layer),
+                                             std::ranges::max(counts)));
 
   const bool json = absl::GetFlag(FLAGS_json);
-  if (!json) PrintHeading(chosen, context.workers());
+  if (!json) PrintHeading(chosen, context.workers(), on_device);
   for (const int64_t tokens : counts) {
-    MOE_ASSIGN_OR_RETURN(const bench::Measurement measured,
-                         bench::Measure(context, *workload, tokens, ceilings,
-                                        chosen.config.experts.weights,
-                                        absl::GetFlag(FLAGS_seconds),
-                                        Job::Current().ranks.get()));
+    MOE_ASSIGN_OR_RETURN(
+        const bench::Measurement measured,
+        bench::Measure(context, *rig.workload, tokens, *rig.ceilings,
+                       absl::GetFlag(FLAGS_seconds),
+                       Job::Current().ranks.get()));
     if (json) {
-      PrintJson(tokens, measured, context.workers());
+      PrintJson(tokens, measured, context.workers(), on_device);
     } else {
       PrintRow(tokens, measured);
     }
@@ -183,9 +223,13 @@ MOE_REGISTER_COMMAND({
         "rate (GOP/s), and the weights of the experts used at the memory "
         "bandwidth\n"
         "(GB/s). Both rates are measured between the runs. Times are medians.\n"
+        "On a GPU the rates are those of a dense GEMM and of a copy or a read, "
+        "and\n"
+        "small batches are also replayed from a CUDA graph.\n"
         "Under moe_mpi, sent/token is the bytes that pass between ranks for a "
         "token.",
     .flags = LayerFlags({{FLAGS_tokens, "N,N,..."},
+                         {FLAGS_backward},
                          {FLAGS_train},
                          {FLAGS_router_only},
                          {FLAGS_hot_share, "SHARE"},

@@ -24,7 +24,7 @@ ABSL_FLAG(std::string, model, "",
 ABSL_FLAG(std::optional<int64_t>, layer, std::nullopt,
           "the index of the model's layer (default: its first MoE layer)");
 ABSL_FLAG(std::string, router, "", "the router; `moe list` shows them");
-ABSL_FLAG(std::string, backend, "", "the backend: highway or eigen");
+ABSL_FLAG(std::string, backend, "", "the backend: highway, eigen or cuda");
 ABSL_FLAG(
     std::string, weights, "",
     "the format of the experts' weights, such as f32, bf16, int8 or int4");

@@ -11,9 +11,9 @@
 #include "moe/base/status.h"
 #include "moe/config/config.h"
 #include "moe/device/transfer.h"
-#include "moe/plugin/registry.h"
 #include "moe/routing/plan.h"
 #include "moe/simd/rows.h"
+#include "tools/bench/new_backend.h"
 #include "tools/training/dense_math.h"
 
 namespace moe {
@@ -21,15 +21,6 @@ namespace {
 
 constexpr int64_t kByteValues = 256;
 constexpr int64_t kContext = TextBatch::kContextBytes;
-
-absl::StatusOr<std::unique_ptr<Backend>> NewBackend(
-    const BackendConfig& config) {
-  MOE_ASSIGN_OR_RETURN(const auto entry,
-                       Registry<Backend>::Global().Find(config.type));
-  Options options = PluginOptions("backend", config.options);
-  Backend::Setup setup = {options};
-  return entry.create(setup);
-}
 
 // The embedding has a table of all byte values for each place in the context.
 int64_t EmbeddingRow(const TextBatch& batch, int64_t token, int64_t place) {
@@ -83,7 +74,10 @@ absl::StatusOr<ByteModel> ByteModel::Create(Context& context,
                                             std::vector<Trainer> layers,
                                             RandomKey key) {
   const LayerConfig& config = layers.front().layer().config();
-  MOE_ASSIGN_OR_RETURN(auto backend, NewBackend(config.backend));
+  // The embedding, the norms and the head work in main memory.
+  const bool on_device = layers.front().layer().device() != nullptr;
+  MOE_ASSIGN_OR_RETURN(
+      auto backend, NewBackend(on_device ? BackendConfig() : config.backend));
   const int64_t width = config.d_model;
   ParameterSet parameters;
   Ends ends;

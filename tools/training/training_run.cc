@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
+#include "tools/bench/new_backend.h"
 
 namespace moe {
 namespace {
@@ -46,6 +47,10 @@ absl::Status CheckLoss(int64_t step, std::string_view name, double loss) {
 absl::Status CheckRoomFor(const RunSettings& settings, const Ranks* ranks) {
   MOE_ASSIGN_OR_RETURN(const LayerSummary layer,
                        MoELayer::Describe(settings.layer));
+  MOE_ASSIGN_OR_RETURN(const auto backend, NewBackend(settings.layer.backend));
+  MOE_ASSIGN_OR_RETURN(const Device* device, backend->OpenDevice());
+  // A device says by itself when it is full.
+  if (device != nullptr) return absl::OkStatus();
   // Weights, gradients and two moments, all in f32.
   constexpr double kLeastBytesPerParameter = 16;
   return CheckMemory("training this model",
