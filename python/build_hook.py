@@ -1,5 +1,9 @@
-"""Builds the extension with Bazel, and puts it and its libraries in the wheel."""
+"""Builds the extension with Bazel, and puts it and its libraries in the wheel.
 
+With MOEKIT_CUDA=1 it has the CUDA backend.
+"""
+
+import os
 import platform
 import shutil
 import subprocess
@@ -15,6 +19,7 @@ EXTENSION = "_core.abi3.so"
 CARRIED = ("libabsl_", "libhwy", "libjsoncpp")
 # The packages whose code is in the wheel, by environment.
 LICENSED = {"deps": ("eigen", "jsoncpp", "libabseil", "libhwy"), "python": ("nanobind",)}
+CUDA_LICENSED = {"cuda": ("cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cutlass")}
 # The first glibc whose systems have the C++ runtime of GCC 12. A test asks auditwheel.
 MANYLINUX = (2, 35)
 
@@ -26,16 +31,24 @@ def platform_tag() -> str:
     return f"{system}_{platform.machine()}"
 
 
+def wants_cuda() -> bool:
+    value = os.environ.get("MOEKIT_CUDA") or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"MOEKIT_CUDA is {value!r}, but must be 0 or 1")
+    return value == "1"
+
+
 class BazelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             raise RuntimeError("moekit has no editable install: use `pip install .`")
+        flags = ["--config=cuda"] if wants_cuda() else []
         self.staging = Path(tempfile.mkdtemp())
         built = Path(self.root, "bazel-bin/python", EXTENSION)
         # pip builds in a temporary clone, for which no server or outputs should stay behind.
         first_build = not Path(self.root, "bazel-bin").is_symlink()
         try:
-            self.run("./bazelw", "build", f"//python:{EXTENSION}")
+            self.run("./bazelw", "build", *flags, f"//python:{EXTENSION}")
             self.bundle(built)
         finally:
             if first_build:
@@ -57,7 +70,7 @@ class BazelHook(BuildHookInterface):
 
     def licenses(self) -> Iterator[tuple[str, str]]:
         """Each folder of texts, with its place in the wheel."""
-        for environment, packages in LICENSED.items():
+        for environment, packages in (LICENSED | (CUDA_LICENSED if wants_cuda() else {})).items():
             prefix = self.prefix(environment)
             for package in packages:
                 texts = prefix / "licenses" / package

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -12,6 +13,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "moe/base/status.h"
 
 namespace moe::python {
@@ -96,14 +98,25 @@ PyObject* ExceptionFor(const absl::Status& status) {
 
 }  // namespace
 
+void Raise(const absl::Status& error) {
+  // A message may quote a file's bytes.
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+      error.message().data(), std::ssize(error.message()), "replace"));
+  PyErr_SetObject(ExceptionFor(error), message.ptr());
+}
+
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const nb::gil_scoped_acquire lock;
-  // A message may quote a file's bytes.
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-      status.message().data(), std::ssize(status.message()), "replace"));
-  PyErr_SetObject(ExceptionFor(status), message.ptr());
+  Raise(status);
   throw nb::python_error();
+}
+
+void CheckShape(std::string_view name, std::span<const int64_t> shape,
+                std::span<const int64_t> wanted) {
+  if (std::ranges::equal(shape, wanted)) return;
+  Check(Invalid(name, " is [", absl::StrJoin(wanted, ", "), "], but got [",
+                absl::StrJoin(shape, ", "), "]"));
 }
 
 DType TypeOf(std::string_view name, nb::dlpack::dtype dtype) {

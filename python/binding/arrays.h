@@ -29,6 +29,11 @@ using Flat = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 
 // Throws the Python exception that suits an error.
 void Check(const absl::Status& status);
+// Sets that exception, under the interpreter lock.
+void Raise(const absl::Status& error);
+
+void CheckShape(std::string_view name, std::span<const int64_t> shape,
+                std::span<const int64_t> wanted);
 
 template <typename T>
 T Take(absl::StatusOr<T> result) {

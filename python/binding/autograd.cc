@@ -13,7 +13,7 @@
 #include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
-#include "python/binding/layer.h"
+#include "python/binding/losses.h"
 
 namespace moe::python {
 namespace {
@@ -39,10 +39,9 @@ double Forward(Layer& self, const Input& x, const Output& y,
                Tape* tape, LoadStatistics* statistics, int threads) {
   Cache routing_only(Cache::Keep::kRouting);
   Cache& cache = tape != nullptr ? tape->cache : routing_only;
-  const AuxiliaryWeights weights{loss_weights.at(0), loss_weights.at(1),
-                                 loss_weights.at(2)};
+  const AuxiliaryWeights weights = LossWeights(loss_weights);
   const bool cached = tape != nullptr || statistics != nullptr || weights.any();
-  AuxiliaryLosses losses;
+  double loss = 0;
   Load load;
   {
     const Call call(self, Call::kRead, threads);
@@ -54,19 +53,12 @@ double Forward(Layer& self, const Input& x, const Output& y,
     if (statistics != nullptr)
       load = Take(Load::OfAllRanks(call.layer(), cache));
     if (weights.any()) {
-      const RouterLogits logits = RouterLogits::Of(call.layer(), cache);
-      Tensor grad;
-      if (tape != nullptr) {
-        tape->grad_logits.resize(logits.logits.rows * logits.logits.cols);
-        grad = {tape->grad_logits.data(), logits.logits.rows,
-                logits.logits.cols};
-      }
-      losses =
-          Take(ComputeAuxiliaryLosses(call.context(), logits, weights, grad));
+      loss = AuxiliaryLoss(call, cache, weights,
+                           tape != nullptr ? &tape->grad_logits : nullptr);
     }
   }
   if (statistics != nullptr) statistics->Add(load);
-  return losses.total();
+  return loss;
 }
 
 // [T, K] ids and weights as a Routing, by the rules of transformers: an id of E
@@ -176,20 +168,11 @@ nb::list Backward(Layer& self, const Tape& tape, const Input& grad_y,
                   int threads) {
   return WithGradients(
       self, wanted, threads, [&](const Call& call, Gradients& gradients) {
-        Tensor grad_logits;
-        if (!tape.grad_logits.empty()) {
-          const auto scaled =
-              call.scratch().Allocate<float>(std::ssize(tape.grad_logits));
-          std::ranges::transform(
-              tape.grad_logits, scaled.begin(),
-              [&](float value) { return value * grad_loss; });
-          grad_logits = {scaled.data(), tape.cache.logits().rows,
-                         tape.cache.logits().cols};
-        }
-        Check(call.layer().Backward(call.context(), tape.cache,
-                                    ReadRows("grad_y", grad_y, call.scratch()),
-                                    WriteRows("grad_x", grad_x), gradients,
-                                    grad_logits));
+        Check(call.layer().Backward(
+            call.context(), tape.cache,
+            ReadRows("grad_y", grad_y, call.scratch()),
+            WriteRows("grad_x", grad_x), gradients,
+            ScaledGradient(call, tape.grad_logits, grad_loss)));
       });
 }
 
@@ -222,6 +205,33 @@ double UpdateRouter(Layer& self, LoadStatistics& statistics) {
 }
 
 }  // namespace
+
+AuxiliaryWeights LossWeights(const std::vector<double>& weights) {
+  return {weights.at(0), weights.at(1), weights.at(2)};
+}
+
+double AuxiliaryLoss(const Call& call, const Cache& cache,
+                     const AuxiliaryWeights& weights,
+                     std::vector<float>* grad_logits) {
+  const RouterLogits logits = RouterLogits::Of(call.layer(), cache);
+  Tensor grad;
+  if (grad_logits != nullptr) {
+    grad_logits->resize(logits.logits.rows * logits.logits.cols);
+    grad = {grad_logits->data(), logits.logits.rows, logits.logits.cols};
+  }
+  return Take(ComputeAuxiliaryLosses(call.context(), logits, weights, grad))
+      .total();
+}
+
+Tensor ScaledGradient(const Call& call, const std::vector<float>& grad_logits,
+                      float grad_loss) {
+  if (grad_logits.empty()) return {};
+  const auto scaled = call.scratch().Allocate<float>(std::ssize(grad_logits));
+  std::ranges::transform(grad_logits, scaled.begin(),
+                         [&](float value) { return value * grad_loss; });
+  const int64_t experts = call.layer().routed_experts();
+  return {scaled.data(), std::ssize(scaled) / experts, experts};
+}
 
 void BindAutograd(nb::module_& module, nb::class_<Layer>& layer) {
   const auto given = nb::arg();

@@ -8,11 +8,14 @@
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <span>
 
 #include "moe/training/trainer.h"
 #include "python/binding/arrays.h"
 
 namespace moe::python {
+
+class Queue;
 
 class Layer {
  public:
@@ -41,6 +44,8 @@ class Call {
 
   // Runs on `host_threads` of PyTorch's, or, if that is 0, as the config says.
   Call(Layer& layer, Access access, int host_threads = 0);
+  // Queues a GPU's work on that stream, which is locked too.
+  Call(Layer& layer, Access access, Queue& queue);
 
   Context& context() const { return context_; }
   Arena& scratch() const { return context_.scratch(); }
@@ -50,10 +55,16 @@ class Call {
   // Each row of the second-last axis of `x` is a step of a sequence.
   Batch BatchOf(const Input& x, const Flat<uint8_t>& mask,
                 const Flat<int32_t>& token_ids) const;
+  Batch BatchOf(ConstTensor rows, std::span<const int64_t> shape,
+                const Flat<uint8_t>& mask,
+                const Flat<int32_t>& token_ids) const;
 
  private:
+  void Lock(Access access);
+
   std::shared_mutex& mutex_;
   nb::gil_scoped_release released_;
+  std::unique_lock<std::mutex> queueing_;
   std::shared_lock<std::shared_mutex> reading_;
   std::unique_lock<std::shared_mutex> writing_;
   Trainer& trainer_;
@@ -67,6 +78,8 @@ void BindStorage(nb::class_<Layer>& layer);
 void BindTrainer(nb::class_<Layer>& layer);
 // Passes whose state the caller keeps, for automatic differentiation.
 void BindAutograd(nb::module_& module, nb::class_<Layer>& layer);
+// The same on CUDA arrays.
+void BindGpu(nb::module_& module, nb::class_<Layer>& layer);
 // Layers whose experts are divided among ranks.
 void BindRanks(nb::module_& module, nb::class_<Layer>& layer);
 

@@ -56,6 +56,16 @@ void BindStatistics(nb::module_& module) {
              std::tie(lifetime.counts, lifetime.tokens) = state.second;
              new (self) LoadStatistics(window, lifetime);
            })
+      .def("add",
+           [](LoadStatistics& self, std::vector<int64_t> counts,
+              int64_t tokens) {
+             CheckShape("the load", {{std::ssize(counts)}},
+                        {{std::ssize(self.window().counts)}});
+             Load load;
+             load.counts = std::move(counts);
+             load.tokens = tokens;
+             self.Add(load);
+           })
       .def("reset_lifetime", &LoadStatistics::ResetLifetime);
 }
 
@@ -80,6 +90,19 @@ Call::Call(Layer& layer, Access access, int host_threads)
                    ? HostThreads(host_threads)
                    : OwnThreads(layer.layer().config().backend.threads)),
       scope_(context_.scratch()) {
+  Lock(access);
+}
+
+Call::Call(Layer& layer, Access access, Queue& queue)
+    : mutex_(layer.mutex()),
+      queueing_(queue.mutex()),
+      trainer_(layer.trainer_),
+      context_(queue.context()),
+      scope_(context_.scratch()) {
+  Lock(access);
+}
+
+void Call::Lock(Access access) {
   if (access == kRead) {
     reading_ = std::shared_lock(mutex_);
   } else {
@@ -89,10 +112,16 @@ Call::Call(Layer& layer, Access access, int host_threads)
 
 Batch Call::BatchOf(const Input& x, const Flat<uint8_t>& mask,
                     const Flat<int32_t>& token_ids) const {
-  Batch batch{ReadRows("the input", x, scratch()), SpanOf(mask),
-              SpanOf(token_ids)};
-  if (x.ndim() < 3 || batch.x.rows == 0) return batch;
-  const auto length = static_cast<int64_t>(x.shape(x.ndim() - 2));
+  return BatchOf(ReadRows("the input", x, scratch()), {x.shape_ptr(), x.ndim()},
+                 mask, token_ids);
+}
+
+Batch Call::BatchOf(ConstTensor rows, std::span<const int64_t> shape,
+                    const Flat<uint8_t>& mask,
+                    const Flat<int32_t>& token_ids) const {
+  Batch batch{rows, SpanOf(mask), SpanOf(token_ids)};
+  if (shape.size() < 3 || rows.rows == 0) return batch;
+  const int64_t length = shape[shape.size() - 2];
   const auto offsets = scratch().Allocate<int64_t>(batch.x.rows / length + 1);
   for (int64_t i = 0; i < std::ssize(offsets); ++i) offsets[i] = i * length;
   batch.sequence_offsets = offsets;
@@ -108,6 +137,7 @@ NB_MODULE(_core, module) {
   BindStorage(layer);
   BindTrainer(layer);
   BindAutograd(module, layer);
+  BindGpu(module, layer);
   module.def(
       "load_plugin",
       [](const std::filesystem::path& path) { Check(LoadPlugin(path)); },

@@ -11,7 +11,6 @@
 #include <tuple>
 #include <vector>
 
-#include "absl/strings/str_join.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/io/layer_file.h"
@@ -47,10 +46,7 @@ class RowSource {
     const std::vector<int64_t> wanted =
         encoded ? EncodedShape(spec) : spec.shape;
     const std::span<const int64_t> shape(values.shape_ptr(), values.ndim());
-    if (!std::ranges::equal(shape, wanted)) {
-      Check(Invalid(spec.name, " is [", absl::StrJoin(wanted, ", "),
-                    "], but got [", absl::StrJoin(shape, ", "), "]"));
-    }
+    CheckShape(spec.name, shape, wanted);
     const DType type =
         encoded ? DType::kF32 : TypeOf(spec.name, values.dtype());
     rows_ = {values.data(), type, spec.groups() * spec.rows(), shape.back(),

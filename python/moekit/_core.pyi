@@ -1,3 +1,4 @@
+from enum import Enum
 from os import PathLike
 from typing import Any
 
@@ -25,9 +26,18 @@ class Statistics:
     def window(self) -> Load: ...
     @property
     def lifetime(self) -> Load: ...
+    def add(self, counts: list[int], tokens: int, /) -> None: ...
     def reset_lifetime(self) -> None: ...
 
 class Tape: ...
+
+class GpuTape:
+    def __init__(self, activations: bool, /) -> None: ...
+
+class Written(Enum):
+    NOT = 0
+    COPIED = 1
+    LENT = 2
 
 class Ranks:
     def __init__(self, transport: object, /) -> None: ...
@@ -121,7 +131,54 @@ class Layer:
         /,
     ) -> list[_Array]: ...
     def update_router(self, statistics: Statistics, /) -> float: ...
+    @staticmethod
+    def gpu_create(
+        stream: int,
+        config: str,
+        values: dict[str, _Array],
+        may_lend: set[str],
+        parallelism: Parallelism | None,
+        /,
+    ) -> Layer: ...
+    def gpu_write(self, stream: int, name: str, values: _Array, may_lend: bool, /) -> Written: ...
+    def gpu_forward(
+        self,
+        stream: int,
+        x: _Array,
+        y: _Array,
+        mask: _Array,
+        token_ids: _Array,
+        seed: int,
+        loss_weights: list[float],
+        tape: GpuTape,
+        counts: _Array,
+        statistics: Statistics | None,
+        /,
+    ) -> float: ...
+    def gpu_experts(
+        self,
+        stream: int,
+        x: _Array,
+        y: _Array,
+        ids: _Array,
+        weights: _Array,
+        tape: GpuTape,
+        counts: _Array,
+        /,
+    ) -> None: ...
+    def gpu_backward(
+        self,
+        stream: int,
+        tape: GpuTape,
+        grad_y: _Array,
+        grad_x: _Array,
+        grad_weights: _Array,
+        grad_loss: float,
+        results: dict[str, _Array],
+        /,
+    ) -> None: ...
 
+def free_spare_tapes() -> None: ...
 def load_plugin(path: _Path, /) -> None: ...
 def routers() -> list[str]: ...
 def main(arguments: list[bytes], /) -> int: ...

@@ -20,6 +20,8 @@ from moekit._config import (
     with_weights,
 )
 
+_DLPACK_CUDA = 2
+
 
 class Routing(NamedTuple):
     """Each token's experts by falling weight, [..., K]. Short rows are padded with -1 and 0."""
@@ -48,6 +50,11 @@ def check_per_token(name: str, shape: tuple[int, ...], x_shape: tuple[int, ...])
 def _floats(name: str, values: Any) -> Any:
     """An array of f32 or bf16, which is `values` itself if possible."""
     if not isinstance(values, np.ndarray):
+        if hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] == _DLPACK_CUDA:
+            raise TypeError(
+                f"{name} is on a GPU, but MoELayer takes arrays in main memory: "
+                "use moekit.torch.MoE"
+            )
         if getattr(values, "requires_grad", False):
             raise TypeError(f"{name} requires a gradient: detach it, or use moekit.torch.MoE")
         if str(getattr(values, "dtype", "")).endswith("bfloat16"):  # NumPy has no such type.

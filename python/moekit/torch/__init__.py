@@ -6,12 +6,14 @@ from moekit.torch._distributed import (
     load_optimizer_state_dict,
     optimizer_state_dict,
 )
+from moekit.torch._gpu import empty_cache
 from moekit.torch._module import MoE, update_routers
 
 __all__ = [
     "MoE",
     "clip_grad_norm_",
     "data_parallel",
+    "empty_cache",
     "load_optimizer_state_dict",
     "optimizer_state_dict",
     "update_routers",

@@ -1,12 +1,14 @@
 """The routed experts of transformers' models: the modules of `use_experts_implementation`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moekit.torch import _activation, _ops
-from moekit.torch._engine import Engine, PackedEngine, Slot, format_of, readable
+from moekit.torch import _activation, _cuda, _ops
+from moekit.torch._engine import Engine, PackedEngine
+from moekit.torch._slot import Slot, format_of, readable
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
@@ -74,9 +76,7 @@ def experts_forward(
         (torch.compiler.disable(engine_of) if torch.compiler.is_compiling() else engine_of)(self)
     engine, attributes = self._moekit
     tensors = [getattr(self, attribute) for attribute in attributes]
-    autocast = (
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    )
+    autocast = _ops.autocast_type(hidden_states) == torch.bfloat16
     weights = "bf16" if autocast else format_of(tensors[0])
     return _run(engine, weights, tensors, hidden_states, top_k_index, top_k_weights)
 
@@ -107,12 +107,21 @@ class PackedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return _run(self._engine, None, [], hidden_states, top_k_index, top_k_weights)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._engine.move(_cuda.gpu_of(self._like))
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._engine.move(_cuda.gpu_of(self._like))
+
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         for attribute, slot in zip(self._shapes, self._engine.slots, strict=True):
             values = torch.from_numpy(self._engine.layer().read(slot.name, False))
-            destination[prefix + attribute] = slot.from_core(values.to(self._like.dtype))
+            destination[prefix + attribute] = slot.from_core(values.to(self._like))
 
     def _load_from_state_dict(
         self,

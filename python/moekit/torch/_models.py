@@ -40,9 +40,9 @@ def expert_load(model: nn.Module, reset: bool) -> dict[str, NDArray[np.int64]]:
     loads = {}
     for name, module in model.named_modules():
         if isinstance(module, MoE | PackedExperts):
-            statistics = module._engine.statistics
+            statistics = module._engine.load()
         elif is_experts(module) and module.config._experts_implementation == "moekit":
-            statistics = engine_of(module)[0].statistics
+            statistics = engine_of(module)[0].load()
         else:
             continue
         loads[name] = statistics.lifetime.counts

@@ -14,8 +14,10 @@ from moekit import _core
 from moekit._config import Config, PathLike, find_model, read_config, to_text
 from moekit._layer import MoELayer, Routing, check_per_token, shaped_routing
 from moekit.torch import _ops
-from moekit.torch._engine import Engine, Slot, format_of, readable
+from moekit.torch._engine import Engine
+from moekit.torch._gpu import check_device
 from moekit.torch._ranks import Division
+from moekit.torch._slot import Slot, format_of, readable
 
 
 class _Group(nn.Module):
@@ -33,16 +35,17 @@ class _Group(nn.Module):
 def _per_token(
     x: Tensor, mask: Tensor | None, token_ids: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
+    """In main memory, where the core reads them for any device."""
     if mask is not None:
         check_per_token("mask", tuple(mask.shape), tuple(x.shape))
         if mask.is_floating_point():  # It may be an additive one, in which 0 marks a token.
             raise TypeError(f"mask holds {mask.dtype}, but must hold booleans or integers")
-        mask = (mask != 0).to(torch.uint8).contiguous()
+        mask = (mask != 0).to("cpu", torch.uint8).contiguous()
     if token_ids is not None:
         check_per_token("token_ids", tuple(token_ids.shape), tuple(x.shape))
         if token_ids.is_floating_point():
             raise TypeError(f"token_ids holds {token_ids.dtype}, but must hold integers")
-        token_ids = token_ids.to(torch.int32).contiguous()
+        token_ids = token_ids.to("cpu", torch.int32).contiguous()
     return mask, token_ids
 
 
@@ -209,16 +212,19 @@ class MoE(nn.Module):
         )
         if y.dtype != x.dtype:
             y = y.to(x.dtype)
-        return (y, torch.as_tensor(loss)) if return_auxiliary_loss else y
+        if not return_auxiliary_loss:
+            return y
+        return y, loss if isinstance(loss, Tensor) else y.new_full((), loss, dtype=torch.float32)
 
     def route(
         self, x: Tensor, mask: Tensor | None = None, token_ids: Tensor | None = None
     ) -> Routing:
         """The routing that evaluation would use, as NumPy arrays."""
         x, autocast = _autocast(x)
-        arrays = [_ops.export(t) for t in (readable(x), *_per_token(x, mask, token_ids))]
         tensors = self._tensors()
         layer = self._engine.layer(tensors, self._format(tensors, autocast))
+        check_device("the input", x, self._engine.device)
+        arrays = [_ops.export(t) for t in (readable(x).cpu(), *_per_token(x, mask, token_ids))]
         table = layer.route(arrays[0], arrays[1], arrays[2], 0, torch.get_num_threads())
         return shaped_routing(table, tuple(x.shape[:-1]))
 
@@ -254,12 +260,12 @@ class MoE(nn.Module):
     @property
     def window_load(self) -> _core.Load:
         """Of the training passes since the last `update_router`."""
-        return self._engine.statistics.window
+        return self._engine.load().window
 
     @property
     def lifetime_load(self) -> _core.Load:
         """Of all training passes."""
-        return self._engine.statistics.lifetime
+        return self._engine.load().lifetime
 
     def extra_repr(self) -> str:
         config = self._engine.config
@@ -272,9 +278,10 @@ class MoE(nn.Module):
 
 def _autocast(x: Tensor) -> tuple[Tensor, bool]:
     """`x` in the type of the enclosing autocast, and whether that is bf16."""
-    if not torch.is_autocast_enabled("cpu"):
+    dtype = _ops.autocast_type(x)
+    if dtype is None:
         return x, False
-    x = readable(x).to(torch.get_autocast_dtype("cpu"))
+    x = readable(x).to(dtype)
     return x, x.dtype == torch.bfloat16
 
 

@@ -6,7 +6,7 @@ Autograd saves, frees and recomputes the ticket like any activation, and the tap
 
 import itertools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,34 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from moekit import _core
-from moekit.torch._engine import Engine, Slot
+from moekit.torch._engine import Engine
+from moekit.torch._gpu import GpuLayer, check_device
+from moekit.torch._slot import Slot
 
 _NO_LOSSES = [0.0, 0.0, 0.0]
 _serials = itertools.count(1)
-_tapes: dict[int, tuple[_core.Tape, _core.Layer, tuple[Slot, ...]]] = {}
+# A graph that the compiler replayed would skip our Python, and with it the tickets.
+_OPTIONS: dict[str, Any] = {
+    "mutates_args": (),
+    "device_types": ("cpu", "cuda"),
+    "tags": (torch.Tag.cudagraph_unsafe,),
+}
+
+
+class _Pass(NamedTuple):
+    tape: Any  # Of the kind that the layer takes.
+    layer: _core.Layer | GpuLayer
+    slots: tuple[Slot, ...]
+    has_losses: bool
+
+
+_tapes: dict[int, _Pass] = {}
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """Of the enclosing autocast for the device of `x`, if there is one."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def run(
@@ -48,7 +71,7 @@ def run(
         return y, loss
     # The dispatcher would take longer than the rest of our Python.
     layer = engine.layer(tensors, weights)
-    return _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, None)
+    return _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, False)[:2]
 
 
 def export(tensor: Tensor | None) -> Any:
@@ -65,37 +88,28 @@ def _forward(
     token_ids: Tensor | None,
     seed: Tensor | None,
     losses: list[float],
-    tape: _core.Tape | None,
-) -> tuple[Tensor, float]:
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    keep: bool,
+) -> tuple[Tensor, float, Any]:
+    """Returns the output, the auxiliary loss, and with `keep` the tape."""
+    check_device("the input", x, engine.device)
     # A forward pass inside a backward pass is a recomputation, and was counted the first time.
-    statistics = engine.statistics if torch._C._current_graph_task_id() == -1 else None
+    counted = torch._C._current_graph_task_id() == -1 and (ids is not None or seed is not None)
+    statistics = engine.statistics if counted else None
+    batch = export(mask), export(token_ids), -1 if seed is None else int(seed), losses
+    if engine.gpu is not None:
+        return engine.gpu.forward(x, gates, ids, *batch, keep, statistics)
+    y = torch.empty_like(x, memory_format=torch.contiguous_format)
+    tape = _core.Tape() if keep else None
     threads = torch.get_num_threads()
-    if ids is not None:
-        layer.taped_experts(
-            to_dlpack(x),
-            to_dlpack(y),
-            to_dlpack(ids.contiguous()),
-            to_dlpack(gates),
-            tape,
-            statistics,
-            threads,
-        )
-        return y, 0.0
-    return y, layer.taped_forward(
-        to_dlpack(x),
-        to_dlpack(y),
-        export(mask),
-        export(token_ids),
-        -1 if seed is None else int(seed),
-        losses,
-        tape,
-        None if seed is None else statistics,
-        threads,
-    )
+    if ids is None:
+        loss = layer.taped_forward(to_dlpack(x), to_dlpack(y), *batch, tape, statistics, threads)
+        return y, loss, tape
+    routing = to_dlpack(ids.contiguous()), to_dlpack(gates)
+    layer.taped_experts(to_dlpack(x), to_dlpack(y), *routing, tape, statistics, threads)
+    return y, 0.0, tape
 
 
-@torch.library.custom_op("moekit::forward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("moekit::forward", **_OPTIONS)
 def _forward_op(
     x: Tensor,
     gates: Tensor | None,
@@ -110,24 +124,23 @@ def _forward_op(
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     engine = Engine.find(handle)
-    layer = engine.layer(tensors, weights)
-    tape = _core.Tape() if keep else None
-    y, loss = _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, tape)
+    layer = engine.layer(tensors, weights, training=keep)
+    y, loss, tape = _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, keep)
     serial = next(_serials)
     ticket = np.array([serial], np.int64)
-    if tape is not None:
-        _tapes[serial] = tape, layer, engine.slots
+    if keep:
+        _tapes[serial] = _Pass(tape, engine.gpu or layer, engine.slots, any(losses))
         weakref.finalize(ticket, _tapes.pop, serial)
-    return y, x.new_tensor(loss, dtype=torch.float32), torch.from_numpy(ticket)
+    return y, x.new_full((), loss, dtype=torch.float32), torch.from_numpy(ticket)
 
 
 @_forward_op.register_fake
 def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     loss = x.new_empty((), dtype=torch.float32)
-    return x.new_empty(x.shape), loss, x.new_empty(1, dtype=torch.int64)
+    return x.new_empty(x.shape), loss, x.new_empty(1, dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("moekit::backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("moekit::backward", **_OPTIONS)
 def _backward_op(
     ticket: Tensor,
     grad_y: Tensor,
@@ -140,20 +153,38 @@ def _backward_op(
     """The gradients of the input and the gates (empty if not wanted), then of those in `needs`."""
     if int(ticket) not in _tapes:
         raise RuntimeError("moekit cannot go backward after a hook has copied its saved tensors")
-    tape, layer, slots = _tapes[int(ticket)]
+    tape, layer, slots, has_losses = _tapes[int(ticket)]
     trained = [(slots[i], tensor) for i, tensor in enumerate(tensors) if needs[i]]
-    wanted = [(slot.name, tensor.dtype == torch.bfloat16) for slot, tensor in trained]
     grad_x, grad_gates = _empty_gradients(grad_y, gates, needs_x)
-    arrays = to_dlpack(grad_y), export(grad_x if needs_x else None)
-    threads = torch.get_num_threads()
-    if gates is None:
-        grads = layer.taped_backward(tape, *arrays, float(grad_loss), wanted, threads)
+    results = grad_x if needs_x else None, None if gates is None else grad_gates
+    scale = float(grad_loss) if has_losses else 0.0  # Reading it waits for a GPU.
+    if isinstance(layer, GpuLayer):
+        grads = layer.backward(tape, tensors, needs, grad_y, *results, scale)
     else:
-        grads = layer.taped_experts_backward(tape, *arrays, to_dlpack(grad_gates), wanted, threads)
+        wanted = [(slot.name, tensor.dtype == torch.bfloat16) for slot, tensor in trained]
+        grads = _backward_on_host(layer, tape, wanted, grad_y, *results, scale)
     return [grad_x, grad_gates] + [
-        slot.from_core(torch.from_dlpack(grad)).to(tensor.dtype)
+        slot.from_core(grad.to(tensor.dtype))
         for (slot, tensor), grad in zip(trained, grads, strict=True)
     ]
+
+
+def _backward_on_host(
+    layer: _core.Layer,
+    tape: _core.Tape,
+    wanted: list[tuple[str, bool]],
+    grad_y: Tensor,
+    grad_x: Tensor | None,
+    grad_gates: Tensor | None,
+    grad_loss: float,
+) -> list[Tensor]:
+    arrays = to_dlpack(grad_y), export(grad_x)
+    threads = torch.get_num_threads()
+    if grad_gates is None:
+        grads = layer.taped_backward(tape, *arrays, grad_loss, wanted, threads)
+    else:
+        grads = layer.taped_experts_backward(tape, *arrays, to_dlpack(grad_gates), wanted, threads)
+    return [torch.from_dlpack(grad) for grad in grads]
 
 
 def _empty_gradients(grad_y: Tensor, gates: Tensor | None, needs_x: bool) -> list[Tensor]:

@@ -1,0 +1,34 @@
+"""All that we ask of PyTorch about GPUs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+
+def gpu_of(tensor: Tensor) -> torch.device | None:
+    return tensor.device if tensor.is_cuda else None
+
+
+@contextmanager
+def current_stream(device: torch.device) -> Iterator[int]:
+    """Makes `device` the thread's own, and gives the handle of its current stream."""
+    with torch.cuda.device(device):
+        yield torch.cuda.current_stream(device).cuda_stream
+
+
+def is_capturing() -> bool:
+    """Inside `current_stream`."""
+    return torch.cuda.is_current_stream_capturing()
+
+
+def wait(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+
+
+def export(tensor: Tensor | None) -> Any:
+    """Unlike `__dlpack__`, this makes no stream wait for another."""
+    return None if tensor is None else to_dlpack(tensor.contiguous())
