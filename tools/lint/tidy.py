@@ -24,7 +24,10 @@ def output_of(*command: str) -> str:
 
 def write_compile_commands() -> None:
     # The wildcard leaves out what is manual.
-    manual = "//python:_core.abi3.so //tests/parallel:mpi_cases //tools/mpi:main //transports:mpi"
+    manual = (
+        "//backends/cuda:backend //python:binding //python:emulated_core.so "
+        "//tests/parallel:mpi_cases //tools/mpi:main //transports:mpi"
+    )
     query = f"mnemonic(CppCompile, //... + set({manual}))"
     graph = json.loads(output_of("./bazelw", "aquery", "--output=jsonproto", query))
     external = Path("external")
