@@ -22,10 +22,13 @@ std::string Quoted(const std::string& word) {
 
 Outcome RunMoe(const std::vector<std::string>& arguments,
                const std::string& prelude) {
+  const char* other = std::getenv("MOE_TEST_COMMAND");
   const std::filesystem::path folder = files::NewFolder();
   std::string line = absl::StrCat(
       "exec >", Quoted(folder / "out"), " 2>", Quoted(folder / "err"), "; ",
-      prelude, "; exec", Quoted(std::filesystem::absolute("tools/moe")));
+      prelude, "; exec",
+      Quoted(
+          std::filesystem::absolute(other == nullptr ? "tools/moe" : other)));
   for (const std::string& argument : arguments) line += Quoted(argument);
   const int status = std::system(line.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status),

@@ -13,6 +13,7 @@
 #include "moe/io/convert.h"
 #include "moe/training/checkpoint.h"
 #include "tests/io/files.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/matchers.h"
 
 namespace moe {
@@ -75,7 +76,7 @@ TEST(LayerFile, KeepsEveryFormatBitForBitOnEveryBackend) {
                   .value()
                   ->Assign(context, {{7.0F, 7.01F}}));
     const fs::path path = Saved(layer);
-    for (const std::string& backend : Registry<Backend>::Global().Names()) {
+    for (const std::string& backend : kit::BackendsUnderTest()) {
       LayerConfig config = Opened(path).config;
       config.backend = {.type = backend, .threads = 3};
       const MoELayer loaded = Opened(path).Load(config).value();

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "moe/plugin/router.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/conformance.h"
 #include "tests/kit/matchers.h"
 #include "tests/kit/targets.h"
@@ -80,9 +81,9 @@ class EachBackend : public ::testing::TestWithParam<std::string> {
   Cache cache_;
 };
 
-INSTANTIATE_TEST_SUITE_P(
-    , EachBackend, ::testing::ValuesIn(Registry<Backend>::Global().Names()),
-    [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(, EachBackend,
+                         ::testing::ValuesIn(kit::BackendsUnderTest()),
+                         [](const auto& info) { return info.param; });
 
 TEST_P(EachBackend, GivesTheSameBitsOnEveryRunAndAnyNumberOfThreads) {
   for (const char* format : {"f32", "bf16", "int8"}) {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
+
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -16,6 +16,7 @@
 #include "moe/plugin/backend.h"
 #include "moe/plugin/expert.h"
 #include "moe/plugin/router.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/conformance.h"
 #include "tests/kit/matchers.h"
 #include "tests/kit/targets.h"
@@ -31,15 +32,6 @@ using ::testing::ValuesIn;
 template <typename Interface>
 std::vector<std::string> Names() {
   return Registry<Interface>::Global().Names();
-}
-
-const char* NamedBackend() { return std::getenv("MOE_TEST_BACKEND"); }
-
-std::vector<std::string> Backends() {
-  if (NamedBackend() != nullptr) return {NamedBackend()};
-  std::vector<std::string> names = Names<Backend>();
-  std::erase(names, "cuda");  // It has tests of its own, which may be skipped.
-  return names;
 }
 
 void OnEachVariant(absl::FunctionRef<void(std::string_view)> body) {
@@ -71,7 +63,7 @@ absl::Status Check(const LayerConfig& config, const Sample& sample,
 
 void ExpectMatchOnEachBackend(LayerConfig config, const Sample& sample,
                               int threads = 1) {
-  for (const std::string& backend : Backends()) {
+  for (const std::string& backend : BackendsUnderTest()) {
     config.backend.type = backend;
     EXPECT_OK(Check(config, sample, threads));
   }
@@ -124,7 +116,7 @@ TEST_P(Matrix, Conforms) {
 INSTANTIATE_TEST_SUITE_P(, Matrix,
                          ::testing::Combine(ValuesIn(Names<Router>()),
                                             ValuesIn(Names<Expert>()),
-                                            ValuesIn(Backends())),
+                                            ValuesIn(BackendsUnderTest())),
                          [](const ::testing::TestParamInfo<Strategy>& info) {
                            return absl::StrCat(std::get<0>(info.param), "_",
                                                std::get<1>(info.param), "_",

@@ -17,6 +17,7 @@
 #include "moe/pretrained/open_model.h"
 #include "tests/cli/run_moe.h"
 #include "tests/io/files.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/matchers.h"
 
 namespace moe {
@@ -91,14 +92,16 @@ class Golden : public testing::TestWithParam<std::string> {
 };
 
 TEST_P(Golden, InF32OnEveryBackend) {
-  for (const char* backend : {"eigen", "highway"}) {
+  for (const std::string& backend : kit::BackendsUnderTest()) {
     SCOPED_TRACE(backend);
     ExpectAnswers({"--weights", "f32", "--backend", backend}, 1e-5);
   }
 }
 
 // Narrow weights meet activations that are rounded too.
-TEST_P(Golden, AsStored) { ExpectAnswers({}, 0.05); }
+TEST_P(Golden, AsStored) {
+  ExpectAnswers({"--backend", kit::BackendsUnderTest().back()}, 0.05);
+}
 
 INSTANTIATE_TEST_SUITE_P(Cases, Golden,
                          testing::ValuesIn(CaseNames(CasesFolder())),

@@ -10,6 +10,7 @@
 
 #include "moe/plugin/router.h"
 #include "moe/routing/gate_math.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/conformance.h"
 #include "tests/kit/targets.h"
 #include "tests/routers/probe.h"
@@ -125,7 +126,7 @@ TEST(SelectionBias, StaysInF32BesideBf16WeightsAndInput) {
 }
 
 TEST(Logits, AreNotRoundedToTheTypeOfTheInput) {
-  for (const std::string& backend : Registry<Backend>::Global().Names()) {
+  for (const std::string& backend : kit::BackendsUnderTest()) {
     LayerConfig config = LayerConfig::FromText(R"({"d_model": 2,
         "router": {"top_k": 1},
         "experts": {"count": 2, "hidden": 2, "weights": "bf16"}})")

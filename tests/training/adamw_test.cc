@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "moe/config/json.h"
+#include "tests/kit/backends.h"
 #include "tests/kit/targets.h"
 #include "tests/training/fixtures.h"
 
@@ -180,7 +181,7 @@ TEST(Clipping, AnInfiniteGradientChangesNothing) {
 
 TEST(Trainer, EachBackendComputesWithTheRoundedMasterWeights) {
   Context context(2);
-  for (const std::string& backend : Registry<Backend>::Global().Names()) {
+  for (const std::string& backend : kit::BackendsUnderTest()) {
     for (const std::string weights : {"f32", "bf16", "f16"}) {
       SCOPED_TRACE(backend + ", " + weights);
       LayerConfig config = TinyConfig("softmax_top_k", weights);
@@ -206,7 +207,7 @@ TEST(Trainer, EachBackendComputesWithTheRoundedMasterWeights) {
 
 TEST(Trainer, EachBackendStepsFromTheWeightsThatItHolds) {
   Context context(2);
-  for (const std::string& backend : Registry<Backend>::Global().Names()) {
+  for (const std::string& backend : kit::BackendsUnderTest()) {
     LayerConfig config = TinyConfig();
     config.backend.type = backend;
     config.d_model = 70;  // More rows than are written at once.

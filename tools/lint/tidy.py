@@ -39,6 +39,9 @@ def write_compile_commands() -> None:
         f"--gcc-toolchain={prefix}",
         f"--sysroot={prefix}/x86_64-conda-linux-gnu/sysroot",
         "-Wno-unknown-warning-option",
+        # For the sanitizers' headers, which this clang does not ship.
+        "-idirafter"
+        + output_of(f"{prefix}/bin/x86_64-conda-linux-gnu-gcc", "-print-file-name=include"),
     ]
     entries = {}
     for action in graph["actions"]:

@@ -133,7 +133,7 @@ void WithFloatReader(const Format& format, const Body& body) {
 template <typename Body>
 void WithReader(const Format& format, const Body& body) {
   switch (format.type) {
-    case Format::Type::kInt8:
+    case Format::Type::kInt8:  // NOLINT(bugprone-branch-clone): types differ.
       return body(BlockReader<Int8Layout>());
     case Format::Type::kInt4:
       return body(BlockReader<Int4ByTable>());
