@@ -118,8 +118,12 @@ def test_follows_a_fused_optimizer_and_counts_the_load(gpu, variant):
     assert_near(*on_both(gpu, new_layer(variant), train), 1e-3)
 
 
+@pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize("variant", ["lent", "odd"])
-def test_sees_writes_and_new_tensors(gpu, variant):
+def test_sees_writes_and_new_tensors(gpu, variant, watched, monkeypatch):
+    if watched:  # As large matrices are.
+        monkeypatch.setattr("moekit.torch._gpu._MOST_VALUES_TO_COPY_ALWAYS", 0)
+
     @torch.no_grad()
     def body(layer):
         x, found = tokens().to(layer.router.weight.device), {}
@@ -130,6 +134,11 @@ def test_sees_writes_and_new_tensors(gpu, variant):
         found["foreach"] = layer(x).cpu()
         layer.experts.down.data = -layer.experts.down.data
         found["replaced"] = layer(x).cpu()
+        optimizer = torch.optim.SGD([layer.experts.down], lr=0.5, fused=True)
+        layer.experts.down.grad = layer.experts.down.clone()
+        optimizer.step()
+        optimizer.zero_grad()
+        found["stepped"] = layer(x).cpu()
         found["ids"] = torch.from_numpy(layer.route(x).ids).float()
         found["pickled"] = pickle.loads(pickle.dumps(layer))(x).cpu()
         return found | {"saved": torch.from_numpy(layer.to_layer()(tokens().numpy()))}

@@ -31,17 +31,32 @@ TINY = {"d_model": 64, "router": {"top_k": 2}, "experts": {"count": 8, "hidden":
 TOLERANCE = 2e-2
 
 
+class Gather(torch.autograd.Function):
+    """`x[picks]`, where `places` has the picks of each row. Its backward needs no atomic sums."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, picks: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return x.index_select(0, picks)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (places,) = ctx.saved_tensors
+        rows = grads[0].index_select(0, places.flatten())
+        return rows if places.ndim == 1 else rows.unflatten(0, places.shape).sum(1), None, None
+
+
 def grouped_experts(gate_up: Tensor, down: Tensor, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     """Sorts the rows by expert, multiplies them in groups, and sums each token's. Never waits."""
     experts, order = ids.flatten().sort()
     every = torch.arange(len(down), device=x.device)
     ends = torch.searchsorted(experts, every, right=True, out_int32=True)
-    rows = x.index_select(0, order // ids.shape[1])
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    rows = Gather.apply(x, order // ids.shape[1], places.view_as(ids))
     gate, up = torch._grouped_mm(rows, gate_up.mT, ends).chunk(2, -1)
     hidden = torch.nn.functional.silu(gate) * up * gates.flatten()[order, None]
     outputs = torch._grouped_mm(hidden, down.mT, ends)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-    return outputs.index_select(0, places).unflatten(0, ids.shape).sum(1)
+    return Gather.apply(outputs, places, order).unflatten(0, ids.shape).sum(1)
 
 
 def liger_experts(gate_up: Tensor, down: Tensor, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
@@ -212,22 +227,21 @@ def time_small(field: Field, tokens: int, bandwidth: float, targets: Targets) ->
     targets.show("speed over transformers, both eager", times[TRANSFORMERS] / times[OURS], 2)
 
 
-def time_large(field: Field, tokens: int, targets: Targets) -> None:
+def time_large(field: Field, peer: str, least: float, tokens: int, targets: Targets) -> None:
     x, grad_y = (
         field.random(tokens, field.width).requires_grad_(),
         field.random(tokens, field.width),
     )
     top_k = field.ours.config["router"]["top_k"]
     operations = 2 * tokens * top_k * sum(weight[0].numel() for weight in field.weights)
-    names = [OURS, *field.peers]
+    names = [OURS, peer, TRANSFORMERS] if peer == GROUPED else [OURS, peer]
     forward: dict[str, Job] = {name: partial(field.forward, name, x) for name in names}
     both: dict[str, Job] = {name: partial(field.both, name, x, grad_y) for name in names}
     for title, jobs, products in (("forward", forward, 1), ("forward and backward", both, 3)):
         times = field.seconds(jobs)
         show_times(f"T = {tokens}, {title}", times)
         ours = times[OURS]
-        targets.show(f"speed over {GROUPED}", times[GROUPED] / ours, 1.5)
-        targets.show("speed over Liger", times[LIGER] / ours if LIGER in times else None, 1)
+        targets.show(f"speed over {peer}", times[peer] / ours, least)
         print(f"    {'TFLOP/s':<44}{products * operations / ours / 1e12:7.1f}   toward 500")
 
 
@@ -252,12 +266,16 @@ def main() -> int:
     field.check([TRANSFORMERS, GROUPED], 8)
     for tokens in (1, 8) if options.cpu else (1, 2, 4, 8, 16, 32, 64):
         time_small(field, tokens, bandwidth, targets)
-    if LIGER not in field.peers:
-        print("Liger: skipped (it needs a GPU, and its wheel in the bundle)")
     large = (256,) if options.cpu else (8192, 32768)
-    field.check(list(field.peers), large[0])
-    for tokens in large:
-        time_large(field, tokens, targets)
+    # Liger comes last, so that its slow tuning or its failure costs no other result.
+    for peer, least in ((GROUPED, 1.5), (LIGER, 1.0)):
+        if peer not in field.peers:
+            print(f"{peer}: skipped (it needs a GPU, and its wheel in the bundle)")
+            targets.show(f"speed over {peer}", None, least)
+            continue
+        field.check([peer], large[0])
+        for tokens in large:
+            time_large(field, peer, least, tokens, targets)
     counts = (f"{targets.verdicts.count(word)} {word}" for word in ("met", "MISSED", "skipped"))
     print("Targets:", ", ".join(counts))
     return 0 if field.all_agree else 1

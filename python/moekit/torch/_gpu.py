@@ -1,20 +1,25 @@
 """A core layer on a GPU, and its passes on PyTorch's current stream.
 
 A matrix that has the core's own layout is lent to it, and so is never out of date. Any other
-parameter is copied, on the GPU if the core can do that.
+parameter is copied, on the GPU if the core can do that. A small one is copied there for every pass,
+which is safer than watching it, and lets PyTorch use it in a graph.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from moekit import _core
 from moekit._config import Config, to_text
 from moekit.torch import _cuda, _watch
 from moekit.torch._slot import Slot
+
+_MOST_VALUES_TO_COPY_ALWAYS = 1 << 21
 
 
 def cuda_config(config: Config) -> str:
@@ -26,10 +31,27 @@ def _place(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+class _OptimizerSteps:
+    """Of all optimizers. A fused step leaves no trace in the tensors that it writes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add)
+
+    def _add(self, *_: Any) -> None:
+        self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
+
+
 def _stamp(tensor: Tensor) -> Hashable | None:
     """On a GPU, `torch._foreach_*` writes past the mark that _watch sets, but counts a version."""
     stamp = _watch.stamp(tensor)
-    return None if stamp is None else (stamp, tensor.is_inference() or tensor._version)
+    if stamp is None:
+        return None
+    steps = tensor.requires_grad and _optimizer_steps().count
+    return stamp, tensor.is_inference() or tensor._version, steps
 
 
 @dataclass
@@ -39,7 +61,14 @@ class _Held:
     slot: Slot
     place: Hashable = None
     lent: bool = False
+    cheap: bool = False  # To copy.
     stamp: Hashable | None = None  # None if the next call must copy again.
+
+    def follows(self, tensor: Tensor) -> bool:
+        # Asking for its address would end the watch on a tensor.
+        if self.stamp is not None:
+            return self.stamp == _stamp(tensor)
+        return self.place == _place(tensor)
 
 
 class GpuLayer:
@@ -82,14 +111,13 @@ class GpuLayer:
 
     def follow(self, tensors: Sequence[Tensor], training: bool) -> None:
         """Brings the core up to date with `tensors`, if there are any."""
+        self._await_copy()
         for held, tensor in zip(self._held, tensors, strict=False):
             if held.lent:
                 if _place(tensor) != held.place:
                     self._write(held, tensor)
-            elif tensor.requires_grad and (
-                training or self._trained_by_graph or (tensor.is_leaf and tensor.grad is not None)
-            ):
-                # Neither a fused optimizer's step nor a graph's leaves any trace.
+            elif held.cheap or (tensor.requires_grad and (training or self._trained_by_graph)):
+                # A graph's step leaves no trace, and a pass may be captured in one.
                 self._write(held, tensor)
             elif held.stamp is None or held.stamp != _stamp(tensor):
                 self._write_and_watch(held, tensor)
@@ -100,8 +128,18 @@ class GpuLayer:
     def _write_and_watch(self, held: _Held, tensor: Tensor) -> None:
         self._write(held, tensor)
         with _cuda.current_stream(self.device) as stream:
-            if not held.lent and not _cuda.is_capturing():  # A captured copy has not been made.
+            # A captured copy has not been made.
+            if not (held.lent or held.cheap or _cuda.is_capturing()):
                 held.stamp, self._copied_on = _stamp(tensor), stream
+
+    def _await_copy(self) -> None:
+        """The caller cannot know to order the stream of an earlier copy before this one."""
+        if self._copied_on is None:
+            return
+        with _cuda.current_stream(self.device) as stream:
+            if self._copied_on != stream and not _cuda.is_capturing():
+                _cuda.wait(self.device)
+                self._copied_on = None
 
     def _write(self, held: _Held, tensor: Tensor) -> None:
         name = held.slot.name
@@ -118,6 +156,7 @@ class GpuLayer:
                     )
                 self.core.write(name, Slot(name).to_core(arranged), torch.get_num_threads())
         held.place, held.lent, held.stamp = _place(tensor), written == _core.Written.LENT, None
+        held.cheap = written != _core.Written.NOT and tensor.numel() <= _MOST_VALUES_TO_COPY_ALWAYS
 
     def forward(
         self,
@@ -140,9 +179,6 @@ class GpuLayer:
             if _cuda.is_capturing():
                 self.captured.append(tape)
                 self._trained_by_graph |= keep
-            elif self._copied_on not in (None, stream):
-                _cuda.wait(self.device)  # The caller cannot know to order the two streams.
-                self._copied_on = None
             if ids is None or gates is None:
                 loss = self.core.gpu_forward(
                     stream, *arrays, mask, token_ids, seed, losses, tape, counts, statistics
@@ -169,7 +205,7 @@ class GpuLayer:
         grads = {}
         for held, tensor, needed in zip(self._held, tensors, needs, strict=False):
             # Sharding moves parameters between the passes, and another pass may bring others.
-            if (held.lent or tensor.requires_grad) and _place(tensor) != held.place:
+            if not held.follows(tensor):
                 self._write(held, tensor)
             if needed:
                 held.stamp = None

@@ -36,7 +36,7 @@ def resume(tensor: torch.Tensor) -> bool:
         torch._lazy_clone(tensor.detach())
     except RuntimeError:  # The memory is not PyTorch's own.
         return False
-    return True
+    return bool(torch._C._is_cow_tensor(tensor))  # On a GPU it may have copied instead.
 
 
 def own(tensor: torch.Tensor) -> None:
