@@ -169,7 +169,7 @@ absl::StatusOr<Gpu*> Gpu::Current(const DeviceKernels& kernels) {
         error == cudaErrorNoDevice ? "no GPU" : "no such driver", " (",
         cudaGetErrorString(error), ")"));
   }
-  return CatchOutOfMemory([&]() -> absl::StatusOr<Gpu*> {
+  return CatchFailures([&]() -> absl::StatusOr<Gpu*> {
     int ordinal = 0;
     Check(cudaGetDevice(&ordinal), "choosing the GPU");
     const std::lock_guard lock(mutex);
@@ -192,7 +192,7 @@ void* Gpu::Allocate(int64_t bytes) {
 
 void Gpu::Free(void* memory) noexcept {
   // There is nobody to tell. A broken GPU fails the next call too.
-  CatchOutOfMemory([&] {
+  CatchFailures([&] {
     const Use use(*this);
     const RelaxedCapture relaxed;
     Check(cudaFree(memory), "freeing");

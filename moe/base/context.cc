@@ -55,7 +55,7 @@ absl::Status Context::TryTasks(
   absl::Status result;
   executor_->Run(count, [&](int64_t index, int worker) {
     if (index > first_failure) return;
-    absl::Status status = CatchOutOfMemory([&] { return task(index, worker); });
+    absl::Status status = CatchFailures([&] { return task(index, worker); });
     if (status.ok()) return;
     const std::lock_guard lock(mutex);
     if (index < first_failure) {

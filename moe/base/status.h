@@ -61,7 +61,7 @@ struct DeviceFailure : std::exception {
 // Runs `body`, turning a failed allocation or a device's failure into a status.
 // Public entry points use it, so that inner code need not check either.
 template <typename Body>
-auto CatchOutOfMemory(const Body& body) -> decltype(body()) {
+auto CatchFailures(const Body& body) -> decltype(body()) {
   try {
     return body();
   } catch (const std::bad_alloc&) {

@@ -90,7 +90,7 @@ absl::Status GatheringWriter::Write(const std::filesystem::path& path,
                                     const absl::Status& ready) const {
   if (divided_.empty()) return ready.ok() ? writer_.Write(path) : ready;
   Ranks& ranks = divided_.front().partition->ranks();
-  return ranks.Report(CatchOutOfMemory([&] {
+  return ranks.Report(CatchFailures([&] {
     MOE_RETURN_IF_ERROR(ready);
     MOE_RETURN_IF_ERROR(ranks.Meet({"the start of saving"}));
     if (ranks.rank() > 0) return Serve(ranks);

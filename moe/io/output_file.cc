@@ -114,7 +114,13 @@ absl::Status OutputFile::Write(const void* data, int64_t bytes) {
     if (written < 0) return Failure();
     done += written;
   }
+  // Other ranks wait for Commit(), and would give up during one long flush.
+  constexpr int64_t kMostUnflushed = int64_t{4} << 30;
+  const bool flush =
+      (bytes_ + bytes) / kMostUnflushed > bytes_ / kMostUnflushed;
   bytes_ += bytes;
+  if (flush && !target_.empty() && fdatasync(descriptor_) != 0)
+    return Failure();
   return absl::OkStatus();
 }
 

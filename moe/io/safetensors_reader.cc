@@ -211,7 +211,7 @@ absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(
   SafetensorsReader reader;
   MOE_ASSIGN_OR_RETURN(reader.file_, InputFile::Open(path));
   MOE_RETURN_IF_ERROR(Within(
-      reader.path(), CatchOutOfMemory([&] { return reader.ReadHeader(); })));
+      reader.path(), CatchFailures([&] { return reader.ReadHeader(); })));
   return reader;
 }
 

@@ -51,7 +51,7 @@ absl::StatusOr<std::string> SafetensorsWriter::Header() const {
 }
 
 absl::Status SafetensorsWriter::Write(const std::filesystem::path& path) const {
-  return CatchOutOfMemory([&]() -> absl::Status {
+  return CatchFailures([&]() -> absl::Status {
     MOE_ASSIGN_OR_RETURN(const std::string header, Header());
     MOE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
     MOE_RETURN_IF_ERROR(file.Write(header.data(), std::ssize(header)));

@@ -129,7 +129,7 @@ absl::StatusOr<StoredLayer> StoredModel::Layer(int64_t index) const {
         "layer ", index, " is not an MoE layer; the MoE layers are ",
         RangesText(layers)));
   }
-  return CatchOutOfMemory([&] { return Describe(index); });
+  return CatchFailures([&] { return Describe(index); });
 }
 
 std::string RangesText(std::span<const int64_t> numbers) {

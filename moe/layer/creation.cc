@@ -105,7 +105,7 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
                                           Initializer initialize,
                                           const Parallelism& parallelism) {
   absl::StatusOr<MoELayer> created =
-      CatchOutOfMemory([&]() -> absl::StatusOr<MoELayer> {
+      CatchFailures([&]() -> absl::StatusOr<MoELayer> {
         MOE_ASSIGN_OR_RETURN(MoELayer layer, ComposePart(config, parallelism));
         MOE_RETURN_IF_ERROR(layer.Place());
         MOE_RETURN_IF_ERROR(

@@ -363,7 +363,7 @@ absl::Status Gate::Update(std::span<const int64_t> load, int64_t tokens) {
     if (load[e] * experts_ < total) bias[e] += gating().bias_update_rate;
     if (load[e] * experts_ > total) bias[e] -= gating().bias_update_rate;
   }
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     selection_bias_->Publish();
     return absl::OkStatus();
   });

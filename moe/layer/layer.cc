@@ -46,7 +46,7 @@ struct MoELayer::Call {
 
 absl::Status MoELayer::Guarded(
     Context& context, absl::FunctionRef<absl::Status(Context&)> body) const {
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     Context& work = context.On(device_);
     work.scratch().set_capturing(work.Capturing());
     try {
@@ -69,7 +69,7 @@ absl::Status MoELayer::Together(
       return body(side);
     });
   }));
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     if (gradients != nullptr) gradients->Settle();
     return absl::OkStatus();
   });

@@ -38,7 +38,7 @@ std::string Checksum(const Parameter& parameter) {
 absl::Status ForEachCopied(
     const ParameterSet& parameters, Gradients* gradients,
     absl::FunctionRef<absl::Status(const Parameter&)> body) {
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     for (int64_t i = 0; gradients != nullptr && i < parameters.size(); ++i) {
       if (parameters[i].spec().held.empty() &&
           gradients->Tracks(&parameters[i])) {
@@ -116,6 +116,10 @@ absl::Status RunOnRanks(Context& context, const ParameterSet& parameters,
                         absl::FunctionRef<absl::Status()> pass) {
   if (parameters.partition() == nullptr) return pass();
   Ranks& ranks = parameters.partition()->ranks();
+  // Ranks that are out of step must learn it before any gradient changes.
+  if (gradients != nullptr)
+    MOE_RETURN_IF_ERROR(ranks.Meet(
+        {"the start of a backward pass", parameters.partition()->id}));
   // Every rank has the sum of the earlier passes, which must count once.
   const auto forget = [&](const Parameter& parameter) {
     Context& here = context.On(parameter.device());

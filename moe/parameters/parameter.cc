@@ -13,7 +13,7 @@ namespace moe {
 
 absl::Status Parameter::WriteEncoded(Context& context, EncodedRows source) {
   ++version_;
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     const Arena::Scope scope(context.scratch());
     return Store(context, source);
   });
@@ -26,7 +26,7 @@ absl::Status Parameter::WriteFloats(Context& context, FloatRows source) {
           return source(range, reinterpret_cast<float*>(words), worker);
         });
   }
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     const int64_t cols = spec_.cols();
     const int64_t row_words = spec_.row_words();
     const Arena::Scope scope(context.scratch());

@@ -56,7 +56,7 @@ absl::StatusOr<const std::byte*> GridCache::Get(const Grid& grid) {
     const int64_t band = slot.next_band++;
     lock.unlock();
     const absl::Status status =
-        CatchOutOfMemory([&] { return ReadBand(grid, band, memory); });
+        CatchFailures([&] { return ReadBand(grid, band, memory); });
     lock.lock();
     slot.status.Update(status);
     if (++slot.bands_done == bands) filled_.notify_all();

@@ -174,7 +174,7 @@ fs::path FolderOf(const fs::path& path) {
 absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     const std::filesystem::path& path) {
   using Result = absl::StatusOr<std::unique_ptr<StoredModel>>;
-  return CatchOutOfMemory([&]() -> Result {
+  return CatchFailures([&]() -> Result {
     if (!pretrained::IsFolder(path)) {
       const bool in_checkpoint =
           pretrained::BelongsToCheckpoint(path.filename());

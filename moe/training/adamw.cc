@@ -170,7 +170,7 @@ std::span<float> AdamWState::View(Array array, Mirror::Use use) const {
 
 absl::Status AdamWState::Prepare(Context& context) {
   if (version_ == parameter_->version()) return absl::OkStatus();
-  MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
+  MOE_RETURN_IF_ERROR(CatchFailures([&] {
     if (arrays_ == nullptr) {
       const Array end = has_master() ? kArrays : kMasterWeights;
       arrays_ = std::make_unique<Mirror>(
@@ -327,7 +327,7 @@ absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
 
 absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     if (!states_.empty() &&
         context.On(states_.front().parameter().device()).Capturing()) {
       return absl::FailedPreconditionError(
@@ -358,7 +358,7 @@ absl::StatusOr<double> ClipByGlobalNorm(Context& context,
                    ", but must be above 0");
   }
   double squares = 0;
-  MOE_RETURN_IF_ERROR(CatchOutOfMemory([&] {
+  MOE_RETURN_IF_ERROR(CatchFailures([&] {
     for (AdamW* optimizer : optimizers) {
       MOE_ASSIGN_OR_RETURN(const double part,
                            optimizer->SquaredGradientNormOfRanks(context));

@@ -263,7 +263,7 @@ absl::StatusOr<AuxiliaryLosses> ComputeAuxiliaryLosses(
   MOE_RETURN_IF_ERROR(weights.Check());
   if (batch.logits.rows > 0)
     MOE_RETURN_IF_ERROR(CheckShapes(batch, grad_logits));
-  return CatchOutOfMemory([&]() -> absl::StatusOr<AuxiliaryLosses> {
+  return CatchFailures([&]() -> absl::StatusOr<AuxiliaryLosses> {
     const Arena::Scope scope(context.scratch());
     MOE_ASSIGN_OR_RETURN(const Census census,
                          TakeCensus(context, batch, weights));

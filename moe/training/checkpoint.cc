@@ -215,7 +215,7 @@ void CheckpointWriter::AddStates(const std::string& prefix,
     const ParameterSpec& spec = state.parameter().spec();
     const std::string name = absl::StrCat(prefix, "adamw.", spec.name);
     AddScalar(writer_.whole(), name + ".steps", state.steps());
-    status_.Update(CatchOutOfMemory([&] { return CheckFinite(state); }));
+    status_.Update(CatchFailures([&] { return CheckFinite(state); }));
     if (state.steps() == 0) continue;
     for (int array = 0; array < AdamWState::kArrays; ++array) {
       if (array == AdamWState::kMasterWeights && !state.master_is_current())
@@ -329,7 +329,7 @@ absl::Status CheckpointReader::LoadOptimizer(Context& context,
                                              const std::string& name,
                                              AdamW& optimizer) const {
   const Section section(file_.reader(), OptimizerPrefix(name));
-  return CatchOutOfMemory([&] {
+  return CatchFailures([&] {
     for (AdamWState& state : optimizer.states()) {
       const ParameterSpec& spec = state.parameter().spec();
       std::vector<float> values(spec.size());

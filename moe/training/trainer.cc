@@ -78,7 +78,7 @@ absl::Status Trainer::Recompute(Context& context, Batch batch,
 absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
                                Tensor grad_x, const Cache* cache) {
   if (cache == nullptr) cache = &cache_;
-  return Report(CatchOutOfMemory([&] {
+  return Report(CatchFailures([&] {
     const Arena::Scope scope(context.scratch());
     Tensor grad_logits;
     last_losses_ = {};

@@ -6,9 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <exception>
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
@@ -18,6 +20,8 @@
 
 namespace moe::python {
 namespace {
+
+thread_local std::exception_ptr held_back;
 
 constexpr nb::dlpack::dtype kBFloat16{
     static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
@@ -105,9 +109,14 @@ void Raise(const absl::Status& error) {
   PyErr_SetObject(ExceptionFor(error), message.ptr());
 }
 
+void RaiseAtNextCheck(const nb::python_error& error) {
+  held_back = std::make_exception_ptr(error);
+}
+
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const nb::gil_scoped_acquire lock;
+  if (held_back) std::rethrow_exception(std::exchange(held_back, nullptr));
   Raise(status);
   throw nb::python_error();
 }

@@ -29,6 +29,10 @@ using Flat = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 
 // Throws the Python exception that suits an error.
 void Check(const absl::Status& status);
+// For one that must not turn into an ordinary error on its way through the
+// core, such as KeyboardInterrupt: this thread's next failed Check throws it
+// instead.
+void RaiseAtNextCheck(const nb::python_error& error);
 // Sets that exception, under the interpreter lock.
 void Raise(const absl::Status& error);
 

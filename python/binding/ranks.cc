@@ -90,6 +90,7 @@ class PythonTransport final : public Transport {
       body();
       return absl::OkStatus();
     } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) RaiseAtNextCheck(error);
       return absl::UnavailableError(nb::repr(error.value()).c_str());
     }
   }
@@ -108,6 +109,10 @@ void BindRanks(nb::module_& module, nb::class_<Layer>& layer) {
            [](Ranks* self, nb::object transport) {
              new (self)
                  Ranks(std::make_unique<PythonTransport>(std::move(transport)));
+           })
+      .def("report",
+           [](Ranks& self, const std::string& message) {
+             self.Report(absl::InvalidArgumentError(message)).IgnoreError();
            })
       .def("collect", [](Ranks& self, const std::string& purpose,
                          const std::string& text) {

@@ -108,15 +108,22 @@ def create_in_every_way(group):
         pickle.dumps(part)
 
 
+class Model(nn.Sequential):
+    def forward(self, x):
+        y, auxiliary = self[1](self[0](x), return_auxiliary_loss=True)
+        return y.square().mean() + auxiliary
+
+
 def wrap_for_data_parallelism(group):
     def model(**options):
         torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(24, 24), MoE(CONFIG, **options))
+        return Model(nn.Linear(24, 24), MoE(CONFIG, balance_loss=1.0, z_loss=1.0, **options))
 
-    whole, part = model(), mt.data_parallel(model(process_group=group))
+    first = mt.data_parallel(model(process_group=group))
+    whole, part = model(), mt.data_parallel(copy.deepcopy(first.module))
     x = tokens(0)
-    whole(x).square().mean().backward()
-    part(x.chunk(group.size())[group.rank()]).square().mean().backward()
+    whole(x).backward()
+    part(x.chunk(group.size())[group.rank()]).backward()
     assert_close(part.module[0].weight.grad, whole[0].weight.grad)
     layer = part.module[1]
     assert_close(layer.router.weight.grad, whole[1].router.weight.grad)
@@ -130,12 +137,22 @@ def make_mistakes(group):
     layer = MoE(CONFIG, process_group=group)
     with pytest.raises(ValueError, match="rank 1: the input is"):
         layer(torch.ones(2, 23 if odd else 24))
+    with pytest.raises(ValueError, match="mask"):
+        layer(tokens(0), mask=torch.ones(3 if odd else 16, dtype=torch.bool))
+    y = layer(tokens(0))
+    with pytest.raises(RuntimeError, match="out of step"):
+        y.sum().backward() if odd else layer(tokens(0))
     with pytest.raises(RuntimeError, match="out of step"):
         layer(tokens(0)) if odd else layer.state_dict()
     with pytest.raises(ValueError, match="must hold all 9 experts"):
         layer.load_state_dict(dict(layer.named_parameters()))
     with pytest.raises(RuntimeError, match="data_parallel instead"):
         nn.parallel.DistributedDataParallel(layer, process_group=group)(tokens(0))
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="data_parallel instead"):
+        nn.parallel.DistributedDataParallel(compiled, process_group=group)(tokens(0))
+    with pytest.raises(ValueError, match="find_unused_parameters"):
+        mt.data_parallel(layer, find_unused_parameters=True)
 
 
 def lose_a_rank(group):

@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from moekit import _core
+
 # With these, and stores that are files, nothing listens beyond the loopback interface.
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
@@ -20,3 +24,14 @@ def test_one_to_four_ranks_of_torchrun_match_one_process(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("matched") == 4
+
+
+def test_ctrl_c_during_an_exchange_stays_a_keyboard_interrupt():
+    class Interrupted:
+        rank, ranks, takes_cuda = 0, 2, False
+
+        def all_to_all(self, *_):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        _core.Ranks(Interrupted()).collect("waiting", "")

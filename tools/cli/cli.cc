@@ -77,7 +77,7 @@ absl::Status Dispatch(std::span<const std::string> arguments) {
 
 absl::Status CatchAll(std::span<const std::string> arguments) {
   try {
-    return CatchOutOfMemory([&] { return Dispatch(arguments); });
+    return CatchFailures([&] { return Dispatch(arguments); });
   } catch (const std::exception& error) {
     return absl::InternalError(error.what());
   }

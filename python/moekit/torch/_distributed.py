@@ -31,21 +31,16 @@ def _divided(model: nn.Module) -> dict[Tensor, Division]:
     }
 
 
-def _take_means(layer: MoE, ranks: int) -> None:
-    if layer._is_data_parallel:
-        return
-    layer._is_data_parallel = True
-    for parameter in layer.parameters():
-        trained = parameter.requires_grad  # A frozen one takes no hook, but may thaw.
-        parameter.requires_grad_().register_hook(lambda grad: grad / ranks)
-        parameter.requires_grad_(trained)
-
-
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     """`DistributedDataParallel(model, **options)`, on the process group of its MoE layers.
 
     It leaves those layers alone, and their gradients become means over the ranks, like its own.
     """
+    if options.get("find_unused_parameters"):
+        raise ValueError(
+            "data_parallel cannot take find_unused_parameters: ranks that use different "
+            "parameters would reach its sums and the layers' exchanges in different orders"
+        )
     layers = _layers(model)
     groups = {division.transport.group for _, division in layers.values()}
     if options.get("process_group") is not None:
@@ -56,7 +51,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     for prefix, (layer, division) in layers.items():
         ignored |= {name for name, _ in layer.named_parameters(prefix)}
         ignored |= {name for name, _ in layer.named_buffers(prefix)}
-        _take_means(layer, division.transport.ranks)
+        layer._engine.replicas = division.transport.ranks
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
     return DistributedDataParallel(model, **options | {"process_group": groups.pop()})
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from moekit import _core
 from moekit._config import Config, to_text, with_weights
@@ -27,6 +28,7 @@ class Engine:
     gpu: GpuLayer | None = None  # The layer, if it is on a GPU.
     _in_graphs: tuple[GpuLayer, ...] = ()  # Earlier ones that graphs refer to.
     _lends = True
+    replicas = 0  # Under `data_parallel`, the ranks over which gradients are means.
 
     def __init__(
         self, config: Config, slots: Sequence[Slot], choices: int, division: Division | None = None
@@ -63,6 +65,25 @@ class Engine:
     @property
     def _parallelism(self) -> _core.Parallelism | None:
         return None if self.division is None else self.division.parallelism
+
+    def tell_other_ranks(self, error: Exception) -> None:
+        """For an error from outside the core. The others would wait for this rank."""
+        if self.division is not None:
+            self.division.report(str(error))
+
+    def check_call(self, x: Tensor) -> None:
+        try:
+            check_device("the input", x, self.device)
+        except Exception as error:
+            self.tell_other_ranks(error)
+            raise
+        if self.division is None or self.replicas > 0:
+            return
+        if DistributedDataParallel._get_active_ddp_module() is not None:
+            raise RuntimeError(
+                "DistributedDataParallel takes each rank's experts for copies of rank 0's: "
+                "wrap the model with moekit.torch.data_parallel instead"
+            )
 
     def load(self) -> _core.Statistics:
         """`statistics`, with what GPUs have counted, for which it waits."""

@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from moekit import _core
 from moekit._config import Config, PathLike, find_model, read_config, to_text
@@ -96,8 +95,6 @@ class MoE(nn.Module):
     Gradients are those of the sum of their losses.
     """
 
-    _is_data_parallel = False
-
     def __init__(
         self,
         config: Mapping[str, Any] | PathLike | MoELayer | _Stored,
@@ -140,16 +137,6 @@ class MoE(nn.Module):
     @property
     def _division(self) -> Division | None:
         return self._engine.division
-
-    def _refuse_plain_data_parallel(self) -> None:
-        """It copies rank 0's experts over the others', and averages unrelated gradients."""
-        if self._is_data_parallel or torch.compiler.is_compiling():
-            return
-        if DistributedDataParallel._get_active_ddp_module() is not None:
-            raise RuntimeError(
-                "DistributedDataParallel takes each rank's experts for copies of rank 0's: "
-                "wrap the model with moekit.torch.data_parallel instead"
-            )
 
     def _add(self, name: str, values: Tensor, trainable: bool) -> None:
         *prefixes, leaf = name.split(".")
@@ -194,16 +181,19 @@ class MoE(nn.Module):
                 "this layer has auxiliary losses: call it with return_auxiliary_loss=True, "
                 "and add the second result to your loss"
             )
-        if self._division is not None:
-            self._refuse_plain_data_parallel()
-        x, autocast = _autocast(x)
-        mask, token_ids = _per_token(x, mask, token_ids)
+        try:
+            x, autocast = _autocast(x)
+            mask, token_ids = _per_token(x, mask, token_ids)
+            rows = readable(x)
+        except Exception as error:
+            self._engine.tell_other_ranks(error)
+            raise
         tensors = self._tensors()
         y, loss = _ops.run(
             self._engine,
             self._format(tensors, autocast),
             tensors,
-            readable(x),
+            rows,
             mask=mask,
             token_ids=token_ids,
             # From PyTorch's generator, which checkpointing rewinds for the recomputation.
@@ -214,6 +204,9 @@ class MoE(nn.Module):
             y = y.to(x.dtype)
         if not return_auxiliary_loss:
             return y
+        if self._engine.replicas > 1:
+            # A rank's loss is its part of the whole batch's, and the ranks' losses get averaged.
+            loss = loss * self._engine.replicas
         return y, loss if isinstance(loss, Tensor) else y.new_full((), loss, dtype=torch.float32)
 
     def route(

@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack
 
 from moekit import _core
 from moekit.torch._engine import Engine
-from moekit.torch._gpu import GpuLayer, check_device
+from moekit.torch._gpu import GpuLayer
 from moekit.torch._slot import Slot
 
 _NO_LOSSES = [0.0, 0.0, 0.0]
@@ -33,6 +33,7 @@ class _Pass(NamedTuple):
     layer: _core.Layer | GpuLayer
     slots: tuple[Slot, ...]
     has_losses: bool
+    replicas: int
 
 
 _tapes: dict[int, _Pass] = {}
@@ -91,7 +92,7 @@ def _forward(
     keep: bool,
 ) -> tuple[Tensor, float, Any]:
     """Returns the output, the auxiliary loss, and with `keep` the tape."""
-    check_device("the input", x, engine.device)
+    engine.check_call(x)
     # A forward pass inside a backward pass is a recomputation, and was counted the first time.
     counted = torch._C._current_graph_task_id() == -1 and (ids is not None or seed is not None)
     statistics = engine.statistics if counted else None
@@ -129,7 +130,9 @@ def _forward_op(
     serial = next(_serials)
     ticket = np.array([serial], np.int64)
     if keep:
-        _tapes[serial] = _Pass(tape, engine.gpu or layer, engine.slots, any(losses))
+        _tapes[serial] = _Pass(
+            tape, engine.gpu or layer, engine.slots, any(losses), engine.replicas
+        )
         weakref.finalize(ticket, _tapes.pop, serial)
     return y, x.new_full((), loss, dtype=torch.float32), torch.from_numpy(ticket)
 
@@ -153,7 +156,7 @@ def _backward_op(
     """The gradients of the input and the gates (empty if not wanted), then of those in `needs`."""
     if int(ticket) not in _tapes:
         raise RuntimeError("moekit cannot go backward after a hook has copied its saved tensors")
-    tape, layer, slots, has_losses = _tapes[int(ticket)]
+    tape, layer, slots, has_losses, replicas = _tapes[int(ticket)]
     trained = [(slots[i], tensor) for i, tensor in enumerate(tensors) if needs[i]]
     grad_x, grad_gates = _empty_gradients(grad_y, gates, needs_x)
     results = grad_x if needs_x else None, None if gates is None else grad_gates
@@ -163,6 +166,8 @@ def _backward_op(
     else:
         wanted = [(slot.name, tensor.dtype == torch.bfloat16) for slot, tensor in trained]
         grads = _backward_on_host(layer, tape, wanted, grad_y, *results, scale)
+    if replicas > 1:
+        grads = [grad.div_(replicas) for grad in grads]
     return [grad_x, grad_gates] + [
         slot.from_core(grad.to(tensor.dtype))
         for (slot, tensor), grad in zip(trained, grads, strict=True)

@@ -93,6 +93,10 @@ class Division:
         """Every rank's `text`. Fails if another rank has come for another purpose."""
         return self._shared.core.collect(purpose, text)
 
+    def report(self, message: str) -> None:
+        """Makes the other ranks' next call fail with `message`."""
+        self._shared.core.report(message)
+
     def gather(self, name: str, part: Tensor) -> Tensor:
         """The experts of all ranks, in main memory."""
         self.collect(f"gathering {name} ({part.dtype})")
