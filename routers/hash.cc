@@ -18,12 +18,7 @@ class Hash final : public SelectingRouter {
  public:
   explicit Hash(Setup& setup)
       : key_(setup.options.Int("hash_seed", 0, "picks the hash", {.min = 0})) {
-    gating_.score =
-        setup.options.Choice<Score>("score",
-                                    {{"sigmoid", Score::kSigmoid},
-                                     {"sqrt_softplus", Score::kSqrtSoftplus},
-                                     {"softmax", Score::kSoftmax}},
-                                    "how logits become weights");
+    ReadScore(setup.options);
     traits_.needs_token_ids = true;
     const int64_t vocabulary = setup.options.Int(
         "vocab_size", 0, "rows of the table router.table; 0 for no table",

@@ -15,12 +15,7 @@ class NodeLimited final : public Router {
  public:
   explicit NodeLimited(Setup& setup) {
     Options& options = setup.options;
-    gating_.score =
-        options.Choice<Score>("score",
-                              {{"sigmoid", Score::kSigmoid},
-                               {"softmax", Score::kSoftmax},
-                               {"sqrt_softplus", Score::kSqrtSoftplus}},
-                              "score function");
+    ReadScore(options);
     ReadBiasOptions(options,
                     /*on_by_default=*/gating_.score != Score::kSoftmax);
 

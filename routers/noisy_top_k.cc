@@ -3,12 +3,12 @@
 // are the softmax of the K largest h. W_noise is router.extra_weight. There is
 // no noise at inference.
 
-#include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <span>
 
+#include "moe/math/scalar.h"
 #include "moe/plugin/router.h"
+#include "moe/routing/gate_formulas.h"
 #include "moe/simd/rows.h"
 #include "moe/simd/scores.h"
 
@@ -23,9 +23,7 @@ float NoisyLogit(const RouterInput& input, int64_t token, int32_t expert) {
   const float logit = input.LogitsOf(token)[expert];
   if (input.mode == Mode::kInference) return logit;
   const float spread = input.extra_logits.Row(token)[expert];
-  const float softplus =
-      std::max(spread, 0.0F) + std::log1p(std::exp(-std::abs(spread)));
-  return logit + Noise(input, token, expert) * softplus;
+  return logit + Noise(input, token, expert) * gate_formulas::Softplus(spread);
 }
 
 // Fills the start of `row` with the weights of a token's experts.
@@ -77,8 +75,8 @@ class NoisyTopK final : public WeighingRouter {
         if (input.mode == Mode::kInference) continue;
         const float spread = input.extra_logits.Row(token)[experts[k]];
         grad.extra_logits.Row(token)[experts[k]] +=
-            grad_noisy * Noise(input, token, experts[k]) /
-            (1 + std::exp(-spread));
+            grad_noisy * Noise(input, token, experts[k]) *
+            scalar::Logistic(spread);
       }
     });
   }

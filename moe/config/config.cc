@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 
@@ -194,6 +195,14 @@ Json::Value LayerConfig::ToJson() const {
   running["type"] = backend.type;
   running["threads"] = backend.threads;
   return json;
+}
+
+absl::Status LayerConfig::SetWeights(std::string_view name) {
+  const std::optional<Format> format = Format::FromName(name);
+  if (!format) return Invalid(UnknownName("format", name, Format::Names()));
+  experts.weights.type = format->type;
+  if (shared_experts.weights) shared_experts.weights->type = format->type;
+  return absl::OkStatus();
 }
 
 Options PluginOptions(const std::string& section, const Json::Value& options) {

@@ -73,6 +73,9 @@ struct LayerConfig {
 
   Json::Value ToJson() const;
 
+  // Gives all experts the format of that name. They keep their `scale_group`.
+  absl::Status SetWeights(std::string_view name);
+
   // How many experts the router chooses among.
   int64_t routing_choices() const {
     return experts.count + experts.identity_count;

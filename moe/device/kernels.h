@@ -66,7 +66,7 @@ class DeviceKernels {
   virtual void CopyRows(Context& context, ConstTensor from,
                         std::span<const int64_t> picks, Tensor to) const = 0;
 
-  // As in moe/expert_options/rows.h.
+  // As in moe/device/rows.h.
   virtual void GatherRows(Context& context, const Plan& plan, ConstTensor from,
                           Tensor to) const = 0;
   virtual void SumRows(Context& context, const Plan& plan, ConstTensor from,

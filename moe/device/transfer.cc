@@ -40,13 +40,18 @@ Plan PlanOn(Context& context, const Routing& routing, int64_t expert_count,
   }
   Arena& staging = context.host().scratch();
   const Arena::Scope scope(staging);
-  const Plan plan = Plan::FromRouting(routing, expert_count, staging);
+  Plan plan = Plan::FromRouting(routing, expert_count, staging);
+  plan.assignment_offsets = routing.offsets;
+  return Upload(context, plan, keep);
+}
+
+Plan Upload(Context& context, const Plan& plan, Arena& keep) {
   return {.offsets = Upload(context, plan.offsets, keep),
           .tokens = Upload(context, plan.tokens, keep),
           .weights = Upload(context, plan.weights, keep),
           .row_of_assignment = Upload(context, plan.row_of_assignment, keep),
           .device_rows = plan.rows(),
-          .assignment_offsets = Upload(context, routing.offsets, keep)};
+          .assignment_offsets = Upload(context, plan.assignment_offsets, keep)};
 }
 
 void CopyTensor(Context& context, ConstTensor from, Tensor to) {

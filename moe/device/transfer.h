@@ -41,6 +41,9 @@ std::span<const T> Download(Context& context, std::span<const T> values,
   return copy;
 }
 
+// The same for a plan with `row_of_assignment` and `assignment_offsets`.
+Plan Upload(Context& context, const Plan& plan, Arena& keep);
+
 // The plan of a valid routing in main memory, on the context's side, in `keep`.
 Plan PlanOn(Context& context, const Routing& routing, int64_t expert_count,
             Arena& keep);

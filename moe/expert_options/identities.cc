@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "moe/base/status.h"
-#include "moe/expert_options/rows.h"
+#include "moe/device/rows.h"
 #include "moe/expert_options/wrappers.h"
 
 namespace moe {

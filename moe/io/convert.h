@@ -24,8 +24,8 @@ struct Rounding {
 };
 
 // `changed` differs from the layer's config in its formats alone. `report` is
-// called, from many threads, for all the rows that change format. Reading a
-// weight that is not finite, before or after, is an error.
+// called, from many threads, for all the rows that change format. Reading
+// one of those weights that is not finite, before or after, is an error.
 absl::StatusOr<StoredLayer> Convert(
     const StoredLayer& layer, const LayerConfig& changed,
     const std::function<void(const Rounding&)>& report);

@@ -11,6 +11,7 @@
 #include "moe/device/transfer.h"
 #include "moe/layer/routed_experts.h"
 #include "moe/parallel/partition.h"
+#include "moe/simd/top_k.h"
 
 namespace moe {
 namespace {
@@ -33,6 +34,20 @@ absl::StatusOr<typename Registry<Interface>::Factory> FindPlugin(
 int64_t NoiseSeed(const LayerConfig& config, const Partition* partition) {
   const int64_t rank = partition == nullptr ? 0 : partition->ranks().rank();
   return config.seed ^ rank << 32;
+}
+
+// A plugin may set any.
+absl::Status CheckGroups(const GroupLimit& groups, int64_t experts,
+                         int64_t top_k) {
+  if (!groups.limits() ||
+      (groups.count <= kMostGroups && experts % groups.count == 0 &&
+       groups.top >= 1 && experts / groups.count * groups.kept >= top_k)) {
+    return absl::OkStatus();
+  }
+  return Invalid("gating_.groups is {", groups.count, ", ", groups.kept, ", ",
+                 groups.top, "}, but must divide the ", experts,
+                 " experts into at most ", kMostGroups, " groups, keep ", top_k,
+                 " experts or more, and score at least one of each group");
 }
 
 Json::Value SharedOptions(const LayerConfig& config) {
@@ -60,6 +75,9 @@ absl::StatusOr<Branch> Branch::Routed(const LayerConfig& config,
                 NoiseSeed(config, parameters.partition())},
       new_router(router));
   MOE_RETURN_IF_ERROR(routing.Finish());
+  MOE_RETURN_IF_ERROR(Within("the router " + config.router.type,
+                             CheckGroups(branch.gate_->router().gating().groups,
+                                         router.experts, router.top_k)));
 
   MOE_ASSIGN_OR_RETURN(const auto new_experts,
                        FindPlugin<Expert>("experts", config.experts.type));

@@ -52,12 +52,7 @@ absl::Status CheckBatch(const Batch& batch, const LayerConfig& config,
       CheckOnePerToken("the mask", std::ssize(batch.mask), tokens));
   MOE_RETURN_IF_ERROR(
       CheckOnePerToken("token_ids", std::ssize(batch.token_ids), tokens));
-  const std::span<const int64_t> starts = batch.sequence_offsets;
-  if (!starts.empty() && (starts.front() != 0 || starts.back() != tokens ||
-                          !std::ranges::is_sorted(starts))) {
-    return Invalid("sequence_offsets must rise from 0 to the ", tokens,
-                   " tokens");
-  }
+  MOE_RETURN_IF_ERROR(CheckSequenceOffsets(batch.sequence_offsets, tokens));
   if (batch.replay == nullptr) return absl::OkStatus();
   return Within("replay",
                 batch.replay->Check(tokens, config.routing_choices(), scratch));

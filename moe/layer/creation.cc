@@ -41,14 +41,7 @@ absl::StatusOr<MoELayer> MoELayer::Compose(
   }
   MOE_ASSIGN_OR_RETURN(layer.config_, LayerConfig::FromJson(config.ToJson()));
 
-  const auto backend =
-      Registry<Backend>::Global().Find(layer.config_.backend.type);
-  MOE_RETURN_IF_ERROR(Within("backend.type", backend.status()));
-  Options options = PluginOptions("backend", layer.config_.backend.options);
-  Backend::Setup setup{options};
-  layer.backend_ = backend->create(setup);
-  MOE_RETURN_IF_ERROR(options.Finish());
-
+  MOE_ASSIGN_OR_RETURN(layer.backend_, NewBackend(layer.config_.backend));
   MOE_ASSIGN_OR_RETURN(
       layer.routed_,
       Branch::Routed(layer.config_, *layer.backend_, layer.parameters_));
@@ -126,8 +119,8 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
         MOE_RETURN_IF_ERROR(CheckCopiesAgree(layer.parameters_));
         return layer;
       });
-  if (created.ok() || parallelism.ranks == nullptr) return created;
-  return parallelism.ranks->Report(created.status());
+  MOE_RETURN_IF_ERROR(parallelism.Report(created.status()));
+  return created;
 }
 
 absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,

@@ -30,12 +30,6 @@ Gating ReadWeightOptions(Options& options, Gating gating) {
   return gating;
 }
 
-template <typename T>
-std::span<T> RowOf(std::span<T> values, std::span<const int64_t> offsets,
-                   int64_t token) {
-  return values.subspan(offsets[token], offsets[token + 1] - offsets[token]);
-}
-
 // `tensor`, which is in main memory, on the context's side.
 Tensor MovedTo(Context& context, Tensor tensor) {
   if (context.device() == nullptr || !tensor.present()) return tensor;
@@ -322,10 +316,10 @@ void Gate::SharesAndBackward(Context& context, const RouterInput& input,
   input.ForEachToken(context, [&](int64_t token, std::span<float> scratch) {
     const std::span<const float> z = input.LogitsOf(token);
     const std::span<const int32_t> chosen = choices.ExpertsOf(token);
-    const std::span<float> row = RowOf(shares, choices.offsets, token);
+    const std::span<float> row = choices.RowOf(shares, token);
     const bool divided = ComputeShares(gating(), z, chosen, row, scratch);
     SharesBackward(gating(), z, chosen, row, divided,
-                   RowOf(grad_shares, choices.offsets, token),
+                   choices.RowOf(grad_shares, token),
                    {grad.logits.Row(token), z.size()}, scratch);
   });
 }

@@ -52,9 +52,8 @@ class Gate {
 
   // `batch` has no padding. The record's memory comes from `keep`, which may be
   // the context's scratch: the caller's scope gives everything back. On a
-  // device,
-  // a router that its Gating describes in full stays there; any other decides
-  // on the host.
+  // device, a router that its Gating describes in full stays there; any other
+  // decides on the host.
   absl::StatusOr<GateRecord> Forward(Context& context, const Batch& batch,
                                      const RecordMemory& keep) const;
 

@@ -1,7 +1,6 @@
 // A Mixture-of-Experts layer, composed from the plugins that its config names:
 //
-//   y = shared(x) + the sum, over the chosen experts e, of weight_e *
-//   expert_e(x)
+//   y = shared(x) + the sum over chosen e of weight_e * expert_e(x)
 //
 // There is no residual. Const methods are safe to call from many threads at
 // once, each with its own Context, Cache and Gradients. They give the same bits

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "moe/base/status.h"
+#include "moe/device/rows.h"
 #include "moe/device/transfer.h"
-#include "moe/expert_options/rows.h"
 #include "moe/parallel/itinerary.h"
 #include "moe/parallel/sides.h"
 

@@ -8,8 +8,8 @@
 #include <span>
 
 #include "moe/base/status.h"
+#include "moe/device/rows.h"
 #include "moe/device/transfer.h"
-#include "moe/expert_options/rows.h"
 
 namespace moe {
 namespace {
@@ -71,14 +71,10 @@ Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count) {
   for (int64_t row = 0; row < plan.rows(); ++row)
     rows[starts[plan.tokens[row] + 1]++] = row;
 
-  Arena& arena = context.scratch();
-  return {.offsets = Upload(context, plan.offsets, arena),
-          .tokens = Upload(context, plan.tokens, arena),
-          .weights = Upload(context, plan.weights, arena),
-          .row_of_assignment = Upload<int64_t>(context, rows, arena),
-          .device_rows = plan.rows(),
-          .assignment_offsets =
-              Upload<int64_t>(context, starts.first(token_count + 1), arena)};
+  Plan indexed = plan;
+  indexed.row_of_assignment = rows;
+  indexed.assignment_offsets = starts.first(token_count + 1);
+  return Upload(context, indexed, context.scratch());
 }
 
 absl::StatusOr<Tensor> ExchangeRows(Context& context, Ranks& ranks,

@@ -55,6 +55,14 @@ absl::StatusOr<const Parameter*> ParameterSet::Find(
   return &(*this)[index];
 }
 
+std::vector<std::string> ParameterSet::TrainableNames() const {
+  std::vector<std::string> names;
+  for (const auto& parameter : parameters_) {
+    if (parameter->spec().trainable) names.push_back(parameter->spec().name);
+  }
+  return names;
+}
+
 std::vector<ParameterSpec> ParameterSet::Specs() const {
   std::vector<ParameterSpec> specs;
   specs.reserve(parameters_.size());

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -44,16 +45,18 @@ class ParameterSet {
   }
 
   // An unknown name lists the valid ones.
-  absl::StatusOr<int64_t> IndexOf(std::string_view name) const;
   absl::StatusOr<Parameter*> Find(std::string_view name);
   absl::StatusOr<const Parameter*> Find(std::string_view name) const;
 
   std::vector<ParameterSpec> Specs() const;
+  std::vector<std::string> TrainableNames() const;
 
   // Changes whenever a trainable parameter is written.
   int64_t Version() const;
 
  private:
+  absl::StatusOr<int64_t> IndexOf(std::string_view name) const;
+
   std::shared_ptr<const Partition> partition_;
   std::vector<std::unique_ptr<Parameter>> parameters_;
 };

@@ -21,6 +21,7 @@
 #include "absl/status/statusor.h"
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
+#include "moe/config/config.h"
 #include "moe/config/options.h"
 #include "moe/math/activation.h"
 #include "moe/parameters/gradients.h"
@@ -90,6 +91,9 @@ class Backend {
                                        ConstTensor grad_pre, Tensor grad_x,
                                        Gradients& gradients) const = 0;
 };
+
+absl::StatusOr<std::unique_ptr<Backend>> NewBackend(
+    const BackendConfig& config);
 
 }  // namespace moe
 

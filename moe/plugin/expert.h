@@ -27,8 +27,7 @@
 namespace moe {
 
 struct LinearShape {
-  int64_t
-      outputs;  // Of a gated matrix, which has twice as many rows: one half.
+  int64_t outputs;  // A gated matrix has twice as many rows.
   int64_t inputs;
   bool gated = false;
   bool bias = false;
@@ -57,7 +56,7 @@ class Expert {
   virtual ~Expert() = default;
 
   // Whether it leaves all work on tensors and plans to the backend and to
-  // moe/expert_options/rows.h. Otherwise a backend on a device is refused.
+  // moe/device/rows.h. Otherwise a backend on a device is refused.
   virtual bool RunsOnDevices() const { return false; }
 
   // y[t] += w * expert_e(x[t]) for each row of `plan`. `y` is f32. If `saved`

@@ -18,6 +18,15 @@ HostParameter* Router::Setup::AddBuffer(std::string_view name,
                              .initial_mean = initial});
 }
 
+void Router::ReadScore(Options& options) {
+  gating_.score =
+      options.Choice<Score>("score",
+                            {{"sigmoid", Score::kSigmoid},
+                             {"softmax", Score::kSoftmax},
+                             {"sqrt_softplus", Score::kSqrtSoftplus}},
+                            "score function");
+}
+
 void Router::ReadBiasOptions(Options& options, bool on_by_default) {
   gating_.selection_bias = options.Bool(
       "selection_bias", on_by_default, "choose by score plus a balancing bias");

@@ -80,6 +80,8 @@ class Router {
   virtual void Update(std::span<const int64_t> /*load*/, int64_t /*tokens*/) {}
 
  protected:
+  // Reads the option `score`, by default the sigmoid, into `gating_`.
+  void ReadScore(Options& options);
   // Reads the options `selection_bias` and `bias_update_rate` into `gating_`.
   void ReadBiasOptions(Options& options, bool on_by_default);
 

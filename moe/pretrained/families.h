@@ -7,7 +7,7 @@
 //   experts   of all experts,
 //   routed    of the routed experts alone,
 //   shared    and of the shared ones alone. "$key" stands for that value of
-//             config.json, and "?key" for whether it is true or a number.
+//             config.json, and "?key" for whether it is set.
 //   defaults  values for keys that config.json lacks, as in transformers
 //   choices   key -> valid value -> what that value amends in the row
 //   width     the key of the experts' width

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "moe/base/status.h"
+#include "moe/formats/codebooks.h"
 #include "moe/formats/minifloat.h"
 #include "moe/io/element_type.h"
 #include "moe/io/plain_rows.h"
@@ -14,7 +15,6 @@
 namespace moe::pretrained {
 namespace {
 
-constexpr int64_t kMxBlock = 32;
 constexpr int kNibblesPerWord = 8;
 
 // Bytes stand for powers of two, whatever their type is called.
@@ -142,7 +142,7 @@ Format Matrix::ExactFormat() const {
     return factor != 1 && stored.type == Format::Type::kF16 ? Format() : stored;
   }
   if (encoding == Encoding::kE2M1) {
-    const bool mx = tile.cols == kMxBlock && factor == 1 &&
+    const bool mx = tile.cols == kMxfp4Group && factor == 1 &&
                     ScaleType(scales) == ElementType::kF8E8M0;
     return mx ? Format{Format::Type::kMxfp4} : Format();
   }
@@ -166,7 +166,7 @@ absl::Status Matrix::Read(Rows rows, const Format& format, uint32_t* words,
   MOE_RETURN_IF_ERROR(fetched.Fetch(cache, scratch));
   const std::span<float> floats = scratch.Allocate<float>(cols);
   const int64_t group =
-      encoding == Encoding::kE2M1 ? kMxBlock : format.scale_group;
+      encoding == Encoding::kE2M1 ? kMxfp4Group : format.scale_group;
   for (int64_t i = 0; i < rows.count; ++i, words += row_words) {
     if (!format.quantized()) {
       fetched.Values(i, floats);

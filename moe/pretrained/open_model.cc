@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "moe/base/status.h"
 #include "moe/io/layer_file.h"
@@ -157,15 +156,18 @@ fs::path Snapshot(const fs::path& folder) {
   return folder;
 }
 
-bool BelongsToCheckpoint(const std::string& name) {
-  return name == kConfig || (absl::StartsWith(name, "model") &&
-                             (absl::EndsWith(name, ".safetensors") ||
-                              absl::EndsWith(name, ".index.json")));
-}
-
 fs::path FolderOf(const fs::path& path) {
   if (IsFolder(path)) return Snapshot(path);
   return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+// Whether `path` stands for a Hugging Face folder.
+bool IsCheckpoint(const fs::path& path) {
+  if (IsFolder(path) || path.filename() == kConfig) return true;
+  const absl::StatusOr<SafetensorsReader> file = SafetensorsReader::Open(path);
+  if (file.ok() ? LayerFile::Recognizes(*file) : path.extension() != ".json")
+    return false;
+  return Shards::Files(FolderOf(path)).contains(path.filename());
 }
 
 }  // namespace
@@ -175,18 +177,11 @@ absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     const std::filesystem::path& path) {
   using Result = absl::StatusOr<std::unique_ptr<StoredModel>>;
   return CatchFailures([&]() -> Result {
-    if (!pretrained::IsFolder(path)) {
-      const bool in_checkpoint =
-          pretrained::BelongsToCheckpoint(path.filename());
+    if (!pretrained::IsFolder(path))
       MOE_RETURN_IF_ERROR(InputFile::Open(path).status());
-      if (!in_checkpoint || path.extension() != ".json") {
-        MOE_ASSIGN_OR_RETURN(const SafetensorsReader file,
-                             SafetensorsReader::Open(path));
-        if (!in_checkpoint || LayerFile::Recognizes(file)) {
-          MOE_ASSIGN_OR_RETURN(LayerFile own, LayerFile::Open(path));
-          return std::make_unique<LayerFile>(std::move(own));
-        }
-      }
+    if (!pretrained::IsCheckpoint(path)) {
+      MOE_ASSIGN_OR_RETURN(LayerFile own, LayerFile::Open(path));
+      return std::make_unique<LayerFile>(std::move(own));
     }
     auto checkpoint = std::make_unique<pretrained::Checkpoint>();
     MOE_RETURN_IF_ERROR(checkpoint->Open(pretrained::FolderOf(path)));
@@ -196,14 +191,11 @@ absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
 
 std::vector<std::filesystem::path> FilesOfModel(
     const std::filesystem::path& path) {
-  std::vector<std::filesystem::path> files = {path};
-  if (pretrained::IsFolder(path) ||
-      pretrained::BelongsToCheckpoint(path.filename())) {
-    const std::filesystem::path folder = pretrained::FolderOf(path);
-    for (const std::string& name : pretrained::ListFolder(folder)) {
-      if (pretrained::BelongsToCheckpoint(name)) files.push_back(folder / name);
-    }
-  }
+  if (!pretrained::IsCheckpoint(path)) return {path};
+  const std::filesystem::path folder = pretrained::FolderOf(path);
+  std::vector<std::filesystem::path> files = {folder / pretrained::kConfig};
+  for (const std::string& name : pretrained::Shards::Files(folder))
+    files.push_back(folder / name);
   return files;
 }
 

@@ -16,12 +16,13 @@
 
 namespace moe {
 
-// `path` is a file of moekit's own, a Hugging Face folder, a file of such a
-// folder, or a model's folder in the Hugging Face cache.
+// `path` is a file of moekit's own, a Hugging Face folder or its config.json,
+// its index or one of its shards, or a model's folder in the Hugging Face
+// cache.
 absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     const std::filesystem::path& path);
 
-// `path`, and the other files that opening it may read.
+// The files that opening `path` may read, some of which need not exist.
 std::vector<std::filesystem::path> FilesOfModel(
     const std::filesystem::path& path);
 

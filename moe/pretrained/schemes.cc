@@ -13,12 +13,13 @@
 #include "moe/base/status.h"
 #include "moe/config/config.h"
 #include "moe/config/json.h"
+#include "moe/formats/codebooks.h"
 
 namespace moe::pretrained {
 namespace {
 
-constexpr Tile kMxTile = {1, 32};
-constexpr int64_t kMxBlockBytes = 16;
+constexpr Tile kMxTile = {1, kMxfp4Group};
+constexpr int64_t kMxBlockBytes = kMxfp4Group / 2;
 // A side that no matrix reaches.
 constexpr int64_t kWhole = 4 * kLargestWidth;
 

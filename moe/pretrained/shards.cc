@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <iterator>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -88,6 +90,19 @@ absl::StatusOr<std::unique_ptr<Shards>> Shards::Open(const fs::path& folder) {
   return shards;
 }
 
+std::set<std::string> Shards::Files(const fs::path& folder) {
+  std::set<std::string> files = {kSingleFile, kIndex};
+  Shards indexed(folder);
+  if (indexed.ReadIndex(folder / kIndex).ok()) {
+    for (const auto& [tensor, shard] : indexed.shard_of_) files.insert(shard);
+    return files;
+  }
+  const std::vector<std::string> names = ListFolder(folder);
+  if (std::ranges::binary_search(names, kSingleFile)) return files;
+  std::ranges::copy_if(names, std::inserter(files, files.end()), IsShard);
+  return files;
+}
+
 absl::Status Shards::ReadIndex(const fs::path& path) {
   MOE_RETURN_IF_ERROR(RefuseLfsPointer(path));
   MOE_ASSIGN_OR_RETURN(const Json::Value index, ReadJsonFile(path));
@@ -156,7 +171,8 @@ const absl::StatusOr<SafetensorsReader>& Shards::Reader(
 absl::StatusOr<StoredTensor> Shards::Get(const std::string& name) const {
   const auto found = shard_of_.find(name);
   if (found == shard_of_.end()) {
-    return Lacks(absl::StrCat("tensor \"", name, "\""));
+    const absl::Status lack = Lacks(absl::StrCat("tensor \"", name, "\""));
+    return doubt_.empty() ? lack : absl::UnavailableError(lack.message());
   }
   const absl::StatusOr<SafetensorsReader>& reader = Reader(found->second);
   if (reader.ok()) return reader->Get(name);

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,14 +25,18 @@ class Shards {
   static absl::StatusOr<std::unique_ptr<Shards>> Open(
       const std::filesystem::path& folder);
 
+  // The files that Open would read, and those that it would read if they were
+  // there. They are relative to the folder.
+  static std::set<std::string> Files(const std::filesystem::path& folder);
+
   explicit Shards(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   bool Has(std::string_view name) const { return shard_of_.contains(name); }
   // The names that start with `prefix`, sorted.
   std::vector<std::string_view> Under(std::string_view prefix) const;
 
-  // An error names the tensor, or, with the code kUnavailable, its shard and
-  // what is wrong with that.
+  // An error names the tensor or its shard. It has the code kUnavailable if a
+  // shard is, or may be, absent or broken.
   absl::StatusOr<StoredTensor> Get(const std::string& name) const;
 
   // Says that the folder `lacks` something, and why it may.

@@ -3,9 +3,11 @@
 #ifndef MOE_ROUTING_BATCH_H_
 #define MOE_ROUTING_BATCH_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
+#include "moe/base/status.h"
 #include "moe/base/tensor.h"
 #include "moe/routing/routing.h"
 
@@ -35,6 +37,16 @@ struct Batch {
   // Takes these experts instead of choosing. Their weights are computed afresh.
   const Routing* replay = nullptr;
 };
+
+inline absl::Status CheckSequenceOffsets(std::span<const int64_t> offsets,
+                                         int64_t tokens) {
+  if (offsets.empty() || (offsets.front() == 0 && offsets.back() == tokens &&
+                          std::ranges::is_sorted(offsets))) {
+    return absl::OkStatus();
+  }
+  return Invalid("sequence_offsets must rise from 0 to the ", tokens,
+                 " tokens");
+}
 
 }  // namespace moe
 

@@ -79,18 +79,17 @@ void ComputeSharesOfRows(const Gating& gating, ConstTensor logits,
                          const Routing& choices, std::span<float> shares,
                          std::span<float> chosen, std::span<float> scratch) {
   const size_t count = logits.cols;
-  const auto row = [&](std::span<float> all, int64_t t) {
-    return all.subspan(choices.offsets[t], choices.ExpertsOf(t).size());
-  };
   for (int64_t t = 0; t < logits.rows; ++t)
-    Gather(logits.Row(t), choices.ExpertsOf(t), row(chosen, t).data());
+    Gather(logits.Row(t), choices.ExpertsOf(t),
+           choices.RowOf(chosen, t).data());
   for (int64_t t = 0; t < logits.rows; ++t) {
     gate_formulas::ScoreChosen(
         gating, RowMath{{logits.Row(t), count}, scratch.first(count)},
-        choices.ExpertsOf(t), row(chosen, t), row(shares, t));
+        choices.ExpertsOf(t), choices.RowOf(chosen, t),
+        choices.RowOf(shares, t));
   }
   for (int64_t t = 0; t < logits.rows; ++t)
-    gate_formulas::Normalize(gating, row(shares, t));
+    gate_formulas::Normalize(gating, choices.RowOf(shares, t));
 }
 
 void SharesBackward(const Gating& gating, std::span<const float> logits,

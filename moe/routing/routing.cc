@@ -69,7 +69,8 @@ OwnedRouting::OwnedRouting(const Routing& routing)
 absl::StatusOr<OwnedRouting> OwnedRouting::FromTopK(
     int64_t width, std::span<const int32_t> ids,
     std::span<const float> weights) {
-  if (width < 1 || ids.size() % width != 0 || ids.size() != weights.size()) {
+  if (width < 1 || ids.size() % width != 0 ||
+      (!weights.empty() && ids.size() != weights.size())) {
     return Invalid(ids.size(), " ids and ", weights.size(),
                    " weights do not make rows of ", width);
   }
@@ -77,7 +78,7 @@ absl::StatusOr<OwnedRouting> OwnedRouting::FromTopK(
   for (size_t slot = 0; slot < ids.size(); ++slot) {
     if (ids[slot] != -1) {
       routing.experts.push_back(ids[slot]);
-      routing.weights.push_back(weights[slot]);
+      routing.weights.push_back(weights.empty() ? 0 : weights[slot]);
     }
     if ((slot + 1) % width == 0)
       routing.offsets.push_back(std::ssize(routing.experts));

@@ -25,11 +25,16 @@ struct Routing {
   auto AssignmentsOf(int64_t token) const {
     return std::views::iota(offsets[token], offsets[token + 1]);
   }
+  // The token's part of an array with a value for each assignment.
+  template <typename T>
+  std::span<T> RowOf(std::span<T> values, int64_t token) const {
+    return values.subspan(offsets[token], offsets[token + 1] - offsets[token]);
+  }
   std::span<const int32_t> ExpertsOf(int64_t token) const {
-    return experts.subspan(offsets[token], offsets[token + 1] - offsets[token]);
+    return RowOf(experts, token);
   }
   std::span<const float> WeightsOf(int64_t token) const {
-    return weights.subspan(offsets[token], offsets[token + 1] - offsets[token]);
+    return RowOf(weights, token);
   }
 
   // 0 if the token does not go to the expert.
@@ -63,9 +68,10 @@ struct OwnedRouting {
   explicit OwnedRouting(const Routing& routing);
 
   // From [T, width] arrays. An id of -1 is an unused slot, whatever its weight.
-  static absl::StatusOr<OwnedRouting> FromTopK(int64_t width,
-                                               std::span<const int32_t> ids,
-                                               std::span<const float> weights);
+  // A replay needs no weights, and without any they are 0.
+  static absl::StatusOr<OwnedRouting> FromTopK(
+      int64_t width, std::span<const int32_t> ids,
+      std::span<const float> weights = {});
 
   // NOLINTNEXTLINE(google-explicit-constructor): like string to string_view.
   operator Routing() const { return {offsets, experts, weights}; }

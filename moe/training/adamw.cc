@@ -63,10 +63,7 @@ bool Covers(std::string_view prefix, std::string_view name) {
 
 absl::Status CheckFrozenNames(const ParameterSet& parameters,
                               std::span<const std::string> frozen) {
-  std::vector<std::string> names;
-  for (const ParameterSpec& spec : parameters.Specs()) {
-    if (spec.trainable) names.push_back(spec.name);
-  }
+  const std::vector<std::string> names = parameters.TrainableNames();
   for (const std::string& prefix : frozen) {
     if (std::ranges::none_of(names, [&](const std::string& name) {
           return Covers(prefix, name);
@@ -113,19 +110,6 @@ Context& SideOf(const Parameter& parameter, Context& context) {
   return context.On(parameter.LivesOnDevice() ? parameter.device() : nullptr);
 }
 
-// Of the moments that main memory does not hold yet.
-double BytesToCome(std::span<const AdamWState> states) {
-  double bytes = 0;
-  for (const AdamWState& state : states) {
-    if (state.parameter().LivesOnDevice() ||
-        !state.values(AdamWState::kFirstMoment).empty()) {
-      continue;
-    }
-    bytes += 2.0 * sizeof(float) * state.parameter().spec().size();
-  }
-  return bytes;
-}
-
 }  // namespace
 
 absl::Status AdamWOptions::Check() const {
@@ -168,15 +152,17 @@ std::span<float> AdamWState::View(Array array, Mirror::Use use) const {
           static_cast<size_t>(size)};
 }
 
+int64_t AdamWState::BytesToCome() const {
+  if (arrays_ != nullptr) return 0;
+  const Array end = has_master() ? kArrays : kMasterWeights;
+  return ArrayOffset(parameter_->spec().size(), end) * SizeOf(DType::kF32);
+}
+
 absl::Status AdamWState::Prepare(Context& context) {
   if (version_ == parameter_->version()) return absl::OkStatus();
   MOE_RETURN_IF_ERROR(CatchFailures([&] {
-    if (arrays_ == nullptr) {
-      const Array end = has_master() ? kArrays : kMasterWeights;
-      arrays_ = std::make_unique<Mirror>(
-          ArrayOffset(parameter_->spec().size(), end) * SizeOf(DType::kF32),
-          parameter_->device());
-    }
+    if (arrays_ == nullptr)
+      arrays_ = std::make_unique<Mirror>(BytesToCome(), parameter_->device());
     if (!parameter_->LivesOnDevice()) return PrepareOnHost(context);
     PrepareOnDevice(SideOf(*parameter_, context));
     return absl::OkStatus();
@@ -304,16 +290,7 @@ double AdamW::SquaresOf(const AdamWState& state, Context& context) {
                                   : SumOfSquaresOnDevice(side, gradient);
 }
 
-double AdamW::SquaredGradientNorm(Context& context) {
-  double total = 0;
-  for (const AdamWState& state : states_) {
-    total += SquaresOf(state, context);
-  }
-  return total * gradient_scale_ * gradient_scale_;
-}
-
-absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
-  if (partition_ == nullptr) return SquaredGradientNorm(context);
+absl::StatusOr<double> AdamW::SquaredGradientNorm(Context& context) {
   double copied = 0;
   double held = 0;
   for (const AdamWState& state : states_) {
@@ -321,11 +298,19 @@ absl::StatusOr<double> AdamW::SquaredGradientNormOfRanks(Context& context) {
         SquaresOf(state, context);
   }
   MOE_RETURN_IF_ERROR(
-      partition_->ranks().Sum("the gradient's norm", std::span(&held, 1)));
+      SumOverRanks(RanksOf(partition_), "the gradient's norm", {&held, 1}));
   return (copied + held) * gradient_scale_ * gradient_scale_;
 }
 
-absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
+absl::Status AdamW::CheckRoom() const {
+  int64_t bytes = 0;
+  for (const AdamWState& state : states_) {
+    if (!state.parameter().LivesOnDevice()) bytes += state.BytesToCome();
+  }
+  return CheckMemory("the optimizer", static_cast<double>(bytes));
+}
+
+absl::Status AdamW::Prepare(Context& context, const AdamWOptions& options) {
   MOE_RETURN_IF_ERROR(options.Check());
   return CatchFailures([&] {
     if (!states_.empty() &&
@@ -334,12 +319,22 @@ absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
           "a step cannot be captured in a graph, which would repeat its "
           "learning rate and its bias correction");
     }
-    // Memory is most likely to run out here, before any weight has changed.
-    MOE_RETURN_IF_ERROR(CheckMemory("the optimizer", BytesToCome(states_)));
+    MOE_RETURN_IF_ERROR(CheckRoom());
     for (AdamWState& state : states_) {
       MOE_RETURN_IF_ERROR(state.Prepare(context));
       GradientOf(state, context);
     }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
+  absl::Status ready = Prepare(context, options);
+  if (Ranks* ranks = RanksOf(partition_))
+    ready = ready.ok() ? ranks->Meet({"the optimizer's step"})
+                       : ranks->Report(ready);
+  MOE_RETURN_IF_ERROR(ready);
+  return CatchFailures([&] {
     for (AdamWState& state : states_) {
       MOE_RETURN_IF_ERROR(state.Step(context, options,
                                      GradientOf(state, context),
@@ -361,7 +356,7 @@ absl::StatusOr<double> ClipByGlobalNorm(Context& context,
   MOE_RETURN_IF_ERROR(CatchFailures([&] {
     for (AdamW* optimizer : optimizers) {
       MOE_ASSIGN_OR_RETURN(const double part,
-                           optimizer->SquaredGradientNormOfRanks(context));
+                           optimizer->SquaredGradientNorm(context));
       squares += part;
     }
     return absl::OkStatus();

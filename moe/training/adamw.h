@@ -60,6 +60,8 @@ class AdamWState {
     return has_master() && version_ == parameter_->version();
   }
 
+  // Of the arrays that Prepare has yet to allocate.
+  int64_t BytesToCome() const;
   // Allocates the arrays and brings the master weights up to date.
   absl::Status Prepare(Context& context);
   // After Prepare(). `gradient` is on the side that the parameter lives on.
@@ -111,19 +113,24 @@ class AdamW {
   std::span<AdamWState> states() { return states_; }
   std::span<const AdamWState> states() const { return states_; }
 
-  // The sum of the squares of the gradients, as the next step will see them.
-  double SquaredGradientNorm(Context& context);
-  // The same with the other ranks' experts, if any. All ranks call it.
-  absl::StatusOr<double> SquaredGradientNormOfRanks(Context& context);
+  // The sum of the squares of the gradients, as the next step will see them. It
+  // counts the other ranks' experts, if any, so all ranks call it.
+  absl::StatusOr<double> SquaredGradientNorm(Context& context);
   // Multiplies the gradients as the next step reads them, which saves a pass.
   // Call it after the last backward.
   void ScaleGradients(double factor) { gradient_scale_ *= factor; }
 
-  // Steps, then zeroes the gradients.
+  // An error if main memory has no room for the state that is yet to be made.
+  absl::Status CheckRoom() const;
+
+  // Steps, then zeroes the gradients. On ranks, all step or none does.
   absl::Status Step(Context& context, const AdamWOptions& options);
 
  private:
   AdamW() = default;
+
+  // All that is likely to fail, before any weight has changed.
+  absl::Status Prepare(Context& context, const AdamWOptions& options);
 
   // On the side that the parameter lives on.
   std::span<float> GradientOf(const AdamWState& state, Context& context);

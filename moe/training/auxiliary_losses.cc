@@ -45,10 +45,9 @@ std::span<int32_t> PlainTopK(Context& context, const RouterLogits& batch) {
   const auto chosen = context.scratch().Allocate<int32_t>(logits.rows * k);
   context.ForRanges(logits.rows, logits.cols * k,
                     [&](int64_t begin, int64_t end, int) {
-                      for (int64_t t = begin; t < end; ++t) {
-                        TopK({logits.Row(t), static_cast<size_t>(logits.cols)},
-                             chosen.subspan(t * k, k));
-                      }
+                      TopKOfRows({logits.At(begin), logits.type, end - begin,
+                                  logits.cols, logits.stride},
+                                 k, &chosen[begin * k]);
                     });
   return chosen;
 }
@@ -221,12 +220,8 @@ absl::Status CheckShapes(const RouterLogits& batch, Tensor grad_logits) {
     return Invalid("top_k is ", batch.top_k, ", but must be from 1 to ",
                    logits.cols);
   }
-  const std::span<const int64_t> offsets = batch.sequence_offsets;
-  if (!offsets.empty() &&
-      (offsets.front() != 0 || offsets.back() != logits.rows ||
-       !std::ranges::is_sorted(offsets))) {
-    return Invalid("sequence_offsets must rise from 0 to ", logits.rows);
-  }
+  MOE_RETURN_IF_ERROR(
+      CheckSequenceOffsets(batch.sequence_offsets, logits.rows));
   if (grad_logits.present() &&
       (grad_logits.type != DType::kF32 || grad_logits.rows != logits.rows ||
        grad_logits.cols != logits.cols)) {

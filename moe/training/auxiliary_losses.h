@@ -3,8 +3,8 @@
 // top-K includes an expert (whatever the bias, the groups and the capacity):
 //
 //   batch balance     E / (K T^2) * sum_e c_e * sum_t p_te: 1 if even
-//   sequence balance  the same in each sequence, averaged over those with
-//   tokens z                 the mean over tokens of (log sum_e exp logit_te)^2
+//   sequence balance  the same, averaged over the sequences with tokens
+//   z                 the mean over tokens of (log sum_e exp logit_te)^2
 //
 // They have the same bits for any number of threads.
 

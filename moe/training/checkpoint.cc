@@ -194,6 +194,8 @@ class Section {
     MOE_ASSIGN_OR_RETURN(Load window, ReadLoad("window", experts));
     MOE_ASSIGN_OR_RETURN(Load lifetime, ReadLoad("lifetime", experts));
     trainer.load() = LoadStatistics(std::move(window), std::move(lifetime));
+    if (trainer.progress().steps > 0)
+      MOE_RETURN_IF_ERROR(trainer.optimizer().CheckRoom());
     for (AdamWState& state : trainer.optimizer().states()) {
       MOE_RETURN_IF_ERROR(
           ReadState(context, state, trainer.layer().config().experts.count));

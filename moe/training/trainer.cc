@@ -1,5 +1,6 @@
 #include "moe/training/trainer.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <span>
@@ -102,7 +103,7 @@ absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
 
 absl::Status Trainer::Report(const absl::Status& status) const {
   const Partition* partition = layer_.partition();
-  return partition == nullptr ? status : partition->ranks().Report(status);
+  return partition == nullptr ? status : partition->parallelism.Report(status);
 }
 
 absl::StatusOr<StepReport> Trainer::Step(Context& context,
@@ -127,6 +128,14 @@ absl::StatusOr<StepReport> Trainer::StepHere(Context& context,
   ++progress_.steps;
   MOE_ASSIGN_OR_RETURN(report.load_ratio, UpdateRouter());
   return report;
+}
+
+absl::StatusOr<double> Trainer::UpdateRouter() {
+  if (std::ranges::count(frozen_, "router") == 0)
+    return load_.UpdateRouter(layer_);
+  const double ratio = load_.window().Ratio();
+  load_.ResetWindow();
+  return ratio;
 }
 
 absl::Status Trainer::SetFrozen(std::vector<std::string> frozen) {

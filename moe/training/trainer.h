@@ -90,13 +90,14 @@ class Trainer {
   absl::StatusOr<StepReport> Step(Context& context) {
     return Step(context, options_);
   }
-  // With other options for this step alone, such as a scheduled learning rate.
+  // With a changed copy of options() for this step alone, such as one with a
+  // scheduled learning rate. Its auxiliary weights go unused.
   absl::StatusOr<StepReport> Step(Context& context,
                                   const TrainerOptions& options);
 
   // The last part of Step, for use with an outside optimizer. Returns the load
-  // ratio.
-  absl::StatusOr<double> UpdateRouter() { return load_.UpdateRouter(layer_); }
+  // ratio. Freezing "router" as a whole also holds its bias and other buffers.
+  absl::StatusOr<double> UpdateRouter();
   void ZeroGradients() { optimizer_.ZeroGradients(); }
 
   // Replaces the frozen names, and zeroes the gradients. A parameter that

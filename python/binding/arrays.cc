@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "moe/base/status.h"
@@ -83,7 +84,10 @@ void Recycle(void* owned) noexcept {
 
 PyObject* ExceptionFor(const absl::Status& status) {
   // A full disk has the same code as a failed allocation.
-  if (status.message().starts_with("cannot write ")) return PyExc_OSError;
+  if (absl::StrContains(status.message(), "cannot write ") &&
+      !absl::IsPermissionDenied(status)) {
+    return PyExc_OSError;
+  }
   switch (status.code()) {
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kNotFound:

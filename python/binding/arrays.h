@@ -1,5 +1,5 @@
 // Python's arrays as the core's views, and the core's results as Python's
-// arrays and exceptions. Only the New* functions need the interpreter lock.
+// arrays and exceptions. Only Raise and New* need the interpreter lock.
 
 #ifndef PYTHON_BINDING_ARRAYS_H_
 #define PYTHON_BINDING_ARRAYS_H_

@@ -45,9 +45,7 @@ double Forward(Layer& self, const Input& x, const Output& y,
   Load load;
   {
     const Call call(self, Call::kRead, threads);
-    Batch batch = call.BatchOf(x, mask, token_ids);
-    batch.mode = seed < 0 ? Mode::kInference : Mode::kTraining;
-    batch.random_counter = std::max<int64_t>(seed, 0);
+    const Batch batch = WithSeed(call.BatchOf(x, mask, token_ids), seed);
     Check(call.layer().Forward(call.context(), batch, WriteRows("y", y),
                                cached ? &cache : nullptr));
     if (statistics != nullptr)
@@ -205,33 +203,6 @@ double UpdateRouter(Layer& self, LoadStatistics& statistics) {
 }
 
 }  // namespace
-
-AuxiliaryWeights LossWeights(const std::vector<double>& weights) {
-  return {weights.at(0), weights.at(1), weights.at(2)};
-}
-
-double AuxiliaryLoss(const Call& call, const Cache& cache,
-                     const AuxiliaryWeights& weights,
-                     std::vector<float>* grad_logits) {
-  const RouterLogits logits = RouterLogits::Of(call.layer(), cache);
-  Tensor grad;
-  if (grad_logits != nullptr) {
-    grad_logits->resize(logits.logits.rows * logits.logits.cols);
-    grad = {grad_logits->data(), logits.logits.rows, logits.logits.cols};
-  }
-  return Take(ComputeAuxiliaryLosses(call.context(), logits, weights, grad))
-      .total();
-}
-
-Tensor ScaledGradient(const Call& call, const std::vector<float>& grad_logits,
-                      float grad_loss) {
-  if (grad_logits.empty()) return {};
-  const auto scaled = call.scratch().Allocate<float>(std::ssize(grad_logits));
-  std::ranges::transform(grad_logits, scaled.begin(),
-                         [&](float value) { return value * grad_loss; });
-  const int64_t experts = call.layer().routed_experts();
-  return {scaled.data(), std::ssize(scaled) / experts, experts};
-}
 
 void BindAutograd(nb::module_& module, nb::class_<Layer>& layer) {
   const auto given = nb::arg();

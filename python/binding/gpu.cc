@@ -24,7 +24,7 @@
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/losses.h"
-#include "python/binding/threads.h"
+#include "python/binding/queue.h"
 
 namespace moe::python {
 namespace {
@@ -200,10 +200,10 @@ double Forward(Layer& self, uintptr_t stream, const OnGpu<>& x,
   double loss = 0;
   {
     const Call call(self, Call::kRead, queue);
-    Batch batch = call.BatchOf(RowsOf("the input", x),
-                               {x.shape_ptr(), x.ndim()}, mask, token_ids);
-    batch.mode = seed < 0 ? Mode::kInference : Mode::kTraining;
-    batch.random_counter = std::max<int64_t>(seed, 0);
+    const Batch batch =
+        WithSeed(call.BatchOf(RowsOf("the input", x), {x.shape_ptr(), x.ndim()},
+                              mask, token_ids),
+                 seed);
     const bool cached =
         tape.keeps_activations() || statistics != nullptr || weights.any();
     Cache* cache = cached ? &tape.ForForward(call, queue) : nullptr;

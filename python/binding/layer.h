@@ -72,6 +72,9 @@ class Call {
   Arena::Scope scope_;
 };
 
+// For training with that seed or, if it is negative, for inference.
+Batch WithSeed(Batch batch, int64_t seed);
+
 // Creating, saving, and parameters.
 void BindStorage(nb::class_<Layer>& layer);
 // Passes whose state the layer's own trainer keeps.

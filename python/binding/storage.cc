@@ -1,6 +1,5 @@
 // Creating and saving layers, and reading and writing their parameters.
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
@@ -14,6 +13,7 @@
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/io/layer_file.h"
+#include "moe/parameters/row_ranges.h"
 #include "moe/pretrained/open_model.h"
 #include "moe/simd/rows.h"
 #include "moe/training/checkpoint.h"
@@ -84,13 +84,9 @@ bool Holds(Context& context, const Parameter& parameter,
            const RowSource& source) {
   constexpr int64_t kRows = Parameter::kMostRowsAtOnce;
   const ParameterSpec& spec = parameter.spec();
-  const int64_t ranges = CeilDiv(spec.rows(), kRows);
   const PerWorker<uint32_t> held(context, kRows * spec.row_words());
   const PerWorker<uint32_t> given(context, kRows * spec.row_words());
-  const auto compare = [&](int64_t task, int worker) {
-    const int64_t first = task % ranges * kRows;
-    const RowRange range{task / ranges, first,
-                         std::min(kRows, spec.rows() - first)};
+  const auto compare = [&](RowRange range, int worker) {
     parameter.ReadEncoded(range, held[worker].data());
     MOE_RETURN_IF_ERROR(source(range, given[worker].data(), worker));
     return std::memcmp(held[worker].data(), given[worker].data(),
@@ -98,7 +94,7 @@ bool Holds(Context& context, const Parameter& parameter,
                ? absl::OkStatus()
                : absl::CancelledError();
   };
-  return context.TryTasks(spec.groups() * ranges, compare).ok();
+  return ForEachRange(context, spec, compare).ok();
 }
 
 // Equal values are not written, so that earlier passes can still go backward.
@@ -177,10 +173,13 @@ void BindFiles(nb::class_<Layer>& layer) {
           })
       .def_static(
           "stored_config",
-          [](const Path& path, std::optional<int64_t> index) {
-            return ToJsonText(OpenLayer(path, index).config.ToJson());
+          [](const Path& path, std::optional<int64_t> index,
+             const std::optional<std::string>& weights) {
+            LayerConfig config = OpenLayer(path, index).config;
+            if (weights) Check(Within("weights", config.SetWeights(*weights)));
+            return ToJsonText(config.ToJson());
           },
-          nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg().none(), nb::arg().none())
       .def_static(
           "load",
           [](const Path& path, std::optional<int64_t> index,

@@ -7,10 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <utility>
 
-#include "absl/base/no_destructor.h"
 #include "moe/base/executor.h"
 
 namespace moe::python {
@@ -61,11 +58,6 @@ class OpenMpExecutor final : public Executor {
   int threads_;
 };
 
-auto& Queues() {
-  static absl::NoDestructor<std::map<std::pair<Device*, uintptr_t>, Queue>> all;
-  return *all;
-}
-
 }  // namespace
 
 Context& OwnThreads(int threads) {
@@ -83,31 +75,6 @@ Context& HostThreads(int threads) {
         std::make_shared<OpenMpExecutor>(parallel, threads));
   }
   return *context;
-}
-
-Queue& Queue::Of(Device& device, uintptr_t stream) {
-  return Queues().try_emplace({&device, stream}, stream).first->second;
-}
-
-void Queue::FreeSpareCaches() {
-  for (auto& [key, queue] : Queues()) {
-    const std::lock_guard lock(queue.spare_mutex_);
-    queue.spare_.clear();
-  }
-}
-
-std::unique_ptr<Cache> Queue::TakeCache(Cache::Keep keep) {
-  const std::lock_guard lock(spare_mutex_);
-  auto& spare = spare_[keep];
-  if (spare.empty()) return std::make_unique<Cache>(keep);
-  std::unique_ptr<Cache> cache = std::move(spare.back());
-  spare.pop_back();
-  return cache;
-}
-
-void Queue::GiveBack(Cache::Keep keep, std::unique_ptr<Cache> cache) {
-  const std::lock_guard lock(spare_mutex_);
-  spare_[keep].push_back(std::move(cache));
 }
 
 int Forks() { return forks; }

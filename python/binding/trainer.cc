@@ -112,14 +112,21 @@ void Configure(Layer& self, std::optional<std::vector<std::string>> frozen,
                const std::map<std::string, double>& changes) {
   const Call call(self, Call::kWrite);
   const TrainerOptions options = Changed(call.trainer().options(), changes);
-  if (frozen) Check(call.trainer().SetFrozen(*std::move(frozen)));
+  if (frozen && *frozen != call.trainer().frozen())
+    Check(call.trainer().SetFrozen(*std::move(frozen)));
   call.trainer().options() = options;
 }
 
 auto Step(Layer& self, const std::map<std::string, double>& changes) {
   const Call call(self, Call::kWrite);
-  const StepReport report = Take(call.trainer().Step(
-      call.context(), Changed(call.trainer().options(), changes)));
+  const TrainerOptions options = Changed(call.trainer().options(), changes);
+  for (const auto& [name, value] : changes) {
+    if (!name.ends_with("_loss")) continue;
+    Check(Invalid(
+        name,
+        " acts in backward, before the step: set it with configure_training"));
+  }
+  const StepReport report = Take(call.trainer().Step(call.context(), options));
   return std::tuple(report.load_ratio, report.gradient_norm);
 }
 

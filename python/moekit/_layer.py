@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,6 @@ from moekit._config import (
     find_model,
     read_config,
     to_text,
-    with_weights,
 )
 
 _DLPACK_CUDA = 2
@@ -122,11 +122,8 @@ class MoELayer:
         The weights keep their stored format unless `weights` names another.
         """
         path = find_model(model, revision)
-        config = json.loads(_core.Layer.stored_config(path, layer))
+        config = json.loads(_core.Layer.stored_config(path, layer, weights))
         config["backend"]["threads"] = threads
-        if weights is not None:
-            config = with_weights(config, weights)
-            config.get("shared_experts", {}).pop("weights", None)
         return cls.__new__(cls)._adopt(_core.Layer.load(path, layer, to_text(config)))
 
     @classmethod
@@ -142,12 +139,12 @@ class MoELayer:
 
     def save(self, path: PathLike) -> None:
         """Writes the config and the weights. The file appears whole or not at all."""
-        self._core.save(path)
+        self._core.save(os.path.expanduser(path))
 
     def save_checkpoint(self, path: PathLike) -> None:
         """Also writes the optimizer's state, the training options and the statistics."""
         self._prepare_training()
-        self._core.save_checkpoint(path)
+        self._core.save_checkpoint(os.path.expanduser(path))
 
     def forward(
         self,
@@ -195,9 +192,9 @@ class MoELayer:
     def configure_training(self, *, frozen: Iterable[str] | None = None, **options: float) -> None:
         """Changes the given options, and leaves the others.
 
-        `frozen` names parameters, or prefixes such as "experts". The options are learning_rate,
-        beta1, beta2, epsilon, weight_decay, max_gradient_norm, balance_loss,
-        sequence_balance_loss and z_loss.
+        `frozen` names parameters, or prefixes such as "experts". Changing it zeroes the
+        gradients. The options are learning_rate, beta1, beta2, epsilon, weight_decay,
+        max_gradient_norm, balance_loss, sequence_balance_loss and z_loss.
         """
         names: list[str] | None
         if frozen is None:
@@ -221,7 +218,7 @@ class MoELayer:
     def step(self, **options: float) -> StepReport:
         """Takes an AdamW step, zeroes the gradients and updates the router's bias.
 
-        `options`, as for `configure_training`, hold for this step alone.
+        `options`, as for `configure_training` but for the losses, hold for this step alone.
         """
         self._prepare_training()
         return StepReport(*self._core.step(options))

@@ -4,18 +4,24 @@ Importing transformers here would cost every user of the package several seconds
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 _MODULE = "transformers.integrations.moe"
 
 
+def _experts_forward(*args: object, **kwargs: object) -> object:
+    # Imported late, so that a PyTorch too old for us matters only to those who choose moekit.
+    from moekit.torch import _experts
+
+    forward: Callable[..., object] = _experts.experts_forward
+    return forward(*args, **kwargs)
+
+
 def _register(module: ModuleType) -> None:
     if hasattr(module, "torch"):  # transformers also works without it.
-        from moekit.torch._experts import experts_forward
-
-        module.ExpertsInterface.register("moekit", experts_forward)
+        module.ExpertsInterface.register("moekit", _experts_forward)
 
 
 class _RegisteringLoader(SourceFileLoader):

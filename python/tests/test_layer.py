@@ -117,6 +117,7 @@ def test_padding_is_not_read(layer, x):
         (lambda f, x: f(x, top_k=0), ValueError, "top_k is 0"),
         (lambda f, x: f.backward(x), RuntimeError, "Forward"),
         (lambda f, x: f.step(learning_rat=1), ValueError, 'did you mean "learning_rate"'),
+        (lambda f, x: f.step(z_loss=1), ValueError, "configure_training"),
         (lambda f, x: f.get_parameter("router.wieght"), ValueError, "router.weight"),
         (lambda f, x: f.set_parameter("router.weight", x[:8].T), ValueError, r"got \[24, 8\]"),
         (lambda f, x: f.save("no/such/folder/file"), OSError, "no/such/folder"),
@@ -149,6 +150,20 @@ def train(layer, x, steps):
         layer.backward(error)
         layer.step()
     return np.square(error).mean()
+
+
+def test_saving_and_loading_both_know_the_home_folder(layer, x, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    layer.save("~/layer")
+    layer.save_checkpoint("~/checkpoint")
+    assert_array_equal(MoELayer.load("~/layer")(x), MoELayer.load_checkpoint("~/checkpoint")(x))
+
+
+def test_naming_the_frozen_again_keeps_the_gradients(layer, x):
+    layer.configure_training(frozen="router")
+    layer.backward(layer(x, training=True))
+    layer.configure_training(frozen="router", learning_rate=0.1)
+    assert layer.gradient("experts.down").any()
 
 
 def test_training_learns_and_counts_only_its_own_passes(layer, x):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -255,3 +256,20 @@ def test_reused_gradient_memory_holds_nothing_old(config, x, dtype):
     gradients(moe, x, moe(x).sum())
     assert_close(gradients(moe, x, moe(x[0, :1]).sum()), expected, atol=0, rtol=0)
     assert_close(kept, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["deepseek_v3-fp8", "deepseek_v3-int4"])
+def test_quantised_checkpoints_keep_their_values(case):
+    folder = Path(__file__).parents[2] / "tests/pretrained/cases" / case
+    stored = moekit.MoELayer.from_pretrained(folder)
+    for moe in MoE(stored), MoE.from_pretrained(folder):
+        layer = moe.to_layer()
+        for name in stored.shapes:
+            assert (layer.get_parameter(name) == stored.get_parameter(name)).all()
+
+
+def test_what_would_be_ignored_or_cut_short_is_refused(config, x):
+    with pytest.raises(ValueError, match="process_group"):
+        MoE(config, combine="rows")
+    with pytest.raises(ValueError, match="32 bits"):
+        MoE(with_router(config, "hash"))(x, token_ids=torch.arange(8) + 2**32)

@@ -7,6 +7,7 @@
 
 #include "moe/base/memory.h"
 #include "moe/config/config.h"
+#include "moe/config/json.h"
 #include "moe/io/layer_file.h"
 #include "tests/cli/run_moe.h"
 #include "tests/io/files.h"
@@ -258,6 +259,52 @@ TEST(Run, NeverReplacesItsInputs) {
   ExpectFailure({"quantize", folder, "--weights=int8", "--output",
                  folder / "model.safetensors"},
                 2, "which is an input");
+}
+
+// The model, with its tensors in a shard of that name.
+fs::path ShardedAs(const std::string& shard) {
+  fs::path folder = files::NewFolder();
+  const fs::path model = kModel;
+  files::Write(folder / "config.json", files::Read(model / "config.json"));
+  files::Write(folder / shard, files::Read(model / "model.safetensors"));
+  Json::Value index;
+  for (const auto& [name, tensor] : files::ReadTensors(folder / shard))
+    index["weight_map"][name] = shard;
+  files::Write(folder / "model.safetensors.index.json", ToJsonText(index));
+  return folder;
+}
+
+TEST(Quantize, LeavesAShardedModelAsItIs) {
+  const fs::path folder = ShardedAs("layers-0.safetensors");
+  const auto to = [&](const std::string& name) {
+    return Arguments{"quantize", folder, "--weights=int8", "--output",
+                     folder / name};
+  };
+  ExpectFailure(to("layers-0.safetensors"), 2, "which is an input");
+  ExpectFailure(to("model.safetensors"), 2, "would be taken for a part of");
+  Succeed(to("model-int8.safetensors"));
+  Succeed(to("model-int8.safetensors"));
+  EXPECT_THAT(Succeed({"inspect", folder / "layers-0.safetensors"}),
+              HasSubstr("deepseek_v3"));
+}
+
+TEST(Run, TakesNoConfigForAModelsAndKeepsItsScaleGroup) {
+  const fs::path folder = files::NewFolder();
+  files::Write(folder / "config.json",
+               R"({"d_model": 32, "router": {"top_k": 1},
+      "experts": {"count": 2, "hidden": 8, "scale_group": 16}})");
+  const Arguments run = {"run",
+                         "--config",
+                         folder / "config.json",
+                         "--output",
+                         folder / "model.safetensors",
+                         "--weights=fp8"};
+  Succeed(run);
+  Succeed(run);
+  files::Write(folder / "fp8.json", R"({"d_model": 32, "router": {"top_k": 1},
+      "experts": {"count": 2, "hidden": 8, "scale_group": 16, "weights": "fp8"}})");
+  EXPECT_EQ(files::Read(folder / "model.safetensors"),
+            files::Read(Result({"--config", folder / "fp8.json"})));
 }
 
 TEST(Run, SwapsInAnyRouter) {

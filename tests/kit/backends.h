@@ -14,7 +14,7 @@ namespace moe::kit {
 // The one backend that MOE_TEST_BACKEND names, or null.
 inline const char* NamedBackend() { return std::getenv("MOE_TEST_BACKEND"); }
 
-// That one, or else all that are registered and need no device.
+// That one, or else all that are registered but "cuda".
 inline std::vector<std::string> BackendsUnderTest() {
   if (NamedBackend() != nullptr) return {NamedBackend()};
   std::vector<std::string> names = Registry<Backend>::Global().Names();

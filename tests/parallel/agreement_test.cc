@@ -165,6 +165,19 @@ TEST(Ranks, AllLearnOfAnErrorAndCanGoOn) {
   });
 }
 
+TEST(Ranks, AllStepOrNoneDoes) {
+  OnRanks(2, [](SharedRanks ranks) {
+    MoELayer layer = MoELayer::Create(Config(), {ranks}).value();
+    AdamW optimizer = AdamW::Create(layer.parameters()).value();
+    Context context(1);
+    const int64_t version = layer.parameters().Version();
+    EXPECT_REFUSED(
+        optimizer.Step(context, {.learning_rate = 0.5 - ranks->rank()}),
+        "rank 1: learning_rate is -0.5");
+    EXPECT_EQ(layer.parameters().Version(), version);
+  });
+}
+
 TEST(Ranks, NoticeWhenTheyAreOutOfStep) {
   OnRanks(2, [](SharedRanks ranks) {
     const bool odd = ranks->rank() == 1;

@@ -19,6 +19,27 @@ namespace fs = std::filesystem;
 
 const fs::path kFolder = "tests/plugins";
 
+class InFourGroups final : public Router {
+ public:
+  explicit InFourGroups(Setup& /*setup*/) {
+    gating_.groups = {.count = 4, .kept = 1};
+  }
+};
+
+MOE_REGISTER_ROUTER(InFourGroups, "in_four_groups", "keeps one group of four");
+
+TEST(Plugin, GroupsMustSuitTheExperts) {
+  const auto create = [](int experts) {
+    return MoELayer::FromJson(absl::StrCat(
+        R"({"d_model": 8, "router": {"type": "in_four_groups", "top_k": 2},
+            "experts": {"hidden": 8, "count": )",
+        experts, "}}"));
+  };
+  EXPECT_OK(create(8));
+  EXPECT_REFUSED(create(10), "must divide the 10 experts");
+  EXPECT_REFUSED(create(4), "keep 2 experts or more");
+}
+
 TEST(Loader, RefusesWhatIsNotAWholeLibrary) {
   const fs::path path = fs::path(::testing::TempDir()) / "plugin.so";
   EXPECT_REFUSED(LoadPlugin(path), "plugin.so: No such file");

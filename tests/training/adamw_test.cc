@@ -161,7 +161,7 @@ TEST(Clipping, SpansSeveralOptimizers) {
   EXPECT_THAT(a.Kept(AdamWState::kFirstMoment), Each(FloatNear(0.6, 1e-5)));
   EXPECT_THAT(b.Kept(AdamWState::kFirstMoment), Each(FloatNear(0.8, 1e-5)));
   a.SetGradient({3});
-  EXPECT_EQ(a.optimizer.SquaredGradientNorm(a.context), 9);
+  EXPECT_EQ(*a.optimizer.SquaredGradientNorm(a.context), 9);
 }
 
 TEST(Clipping, AnInfiniteGradientChangesNothing) {
@@ -265,6 +265,19 @@ TEST(Freezing, FrozenParametersHaveNoGradientAndStay) {
   }
   EXPECT_THAT(steps, ElementsAre(3, 1, 1));
   EXPECT_REFUSED(trainer.SetFrozen({"expert"}), "unknown parameter \"expert\"");
+}
+
+TEST(Freezing, AWholeRouterKeepsItsBias) {
+  Context context(1);
+  Trainer trainer = NewTrainer(TinyConfig(), {}, {"router"});
+  const std::vector<float> before = ValuesOf(trainer, "router.selection_bias");
+  TrainUntil(context, trainer, 2);
+  EXPECT_EQ(ValuesOf(trainer, "router.selection_bias"), before);
+  EXPECT_EQ(trainer.load().window().tokens, 0);
+
+  ASSERT_OK(trainer.SetFrozen({"router.weight"}));
+  TrainUntil(context, trainer, 3);
+  EXPECT_NE(ValuesOf(trainer, "router.selection_bias"), before);
 }
 
 TEST(Freezing, QuantisedWeightsMustBeFrozen) {

@@ -7,7 +7,7 @@
 #include "moe/base/status.h"
 #include "moe/device/kernels.h"
 #include "moe/device/transfer.h"
-#include "tools/bench/new_backend.h"
+#include "moe/plugin/backend.h"
 #include "tools/bench/stopwatch.h"
 
 namespace moe::bench {

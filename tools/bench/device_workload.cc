@@ -13,8 +13,8 @@
 #include "moe/base/status.h"
 #include "moe/device/kernels.h"
 #include "moe/device/transfer.h"
+#include "moe/plugin/backend.h"
 #include "moe/training/trainer.h"
-#include "tools/bench/new_backend.h"
 #include "tools/bench/parts.h"
 
 namespace moe::bench {
@@ -209,9 +209,7 @@ absl::StatusOr<std::unique_ptr<Workload>> DeviceWorkload(
       SumOverRanks(RanksOf(layer.partition()), "the caches", {&bytes, 1}));
   beyond_caches = static_cast<int64_t>(bytes);
   std::vector<std::string> frozen;
-  for (const ParameterSpec& spec : layer.parameters().Specs()) {
-    if (!backward && spec.trainable) frozen.push_back(spec.name);
-  }
+  if (!backward) frozen = layer.parameters().TrainableNames();
   MOE_ASSIGN_OR_RETURN(std::vector<MoELayer> layers,
                        WithCopies(std::move(layer), beyond_caches));
   std::vector<Trainer> copies;

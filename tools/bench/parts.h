@@ -56,8 +56,8 @@ Work ForwardWork(const MoELayer& layer, const Load& all);
 // Of forward and backward, and with `step` of AdamW too.
 Work TrainingWork(const MoELayer& layer, const Load& all, bool step);
 
-// `layer`, and as many copies as make up `bytes`.
 int64_t CopiesFor(const MoELayer& layer, int64_t bytes);
+// `layer`, and as many copies as make up `bytes`.
 absl::StatusOr<std::vector<MoELayer>> WithCopies(MoELayer layer, int64_t bytes);
 
 }  // namespace moe::bench

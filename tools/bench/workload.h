@@ -1,5 +1,5 @@
-// The jobs that `moe bench` times. Every run takes fresh input, and the next of
-// enough copies of the layer that no cache holds its weights.
+// The jobs that `moe bench` times. Every run takes fresh input. A forward pass
+// takes the next of enough copies of the layer that no cache holds its weights.
 // Ranks share the tokens evenly, and a result is that of them all.
 
 #ifndef TOOLS_BENCH_WORKLOAD_H_

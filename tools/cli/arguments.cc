@@ -20,10 +20,6 @@ std::string Dashed(std::string_view name) {
   return absl::StrReplaceAll(name, {{"_", "-"}});
 }
 
-std::string Spelling(const Flag& flag) {
-  return "--" + Dashed(flag.handle().Name());
-}
-
 bool IsSwitch(const Flag& flag) { return flag.handle().IsOfType<bool>(); }
 
 absl::StatusOr<Flag> FindFlag(const Command& command, std::string_view given) {
@@ -31,7 +27,7 @@ absl::StatusOr<Flag> FindFlag(const Command& command, std::string_view given) {
       (absl::StartsWith(given, "--") ? "" : "-") + Dashed(given);
   std::vector<std::string> valid;
   for (const Flag& flag : command.flags) {
-    if (valid.emplace_back(Spelling(flag)) == name) return flag;
+    if (valid.emplace_back(Spelling(flag.handle())) == name) return flag;
   }
   valid.emplace_back("--help");
   return UsageError(UnknownName("flag", given, valid));
@@ -53,7 +49,7 @@ void RestoreDefaults() {
 
 absl::Status Set(const Flag& flag, std::string_view value) {
   if (value.empty()) {
-    return UsageError(absl::StrCat(Spelling(flag), " needs a value"));
+    return UsageError(absl::StrCat(Spelling(flag.handle()), " needs a value"));
   }
   // A list that starts empty grows each time that its flag is given.
   const absl::CommandLineFlag& handle = flag.handle();
@@ -64,9 +60,9 @@ absl::Status Set(const Flag& flag, std::string_view value) {
             absl::StrCat(grows ? handle.CurrentValue() + "," : "", value))) {
     return absl::OkStatus();
   }
-  return UsageError(
-      absl::StrCat(Spelling(flag), " cannot be \"", value, "\"; it is ",
-                   flag.help.empty() ? flag.handle().Help() : flag.help));
+  return UsageError(absl::StrCat(
+      Spelling(flag.handle()), " cannot be \"", value, "\"; it is ",
+      flag.help.empty() ? flag.handle().Help() : flag.help));
 }
 
 std::string Explain(const Flag& flag) {
@@ -133,10 +129,10 @@ std::string Help(const Command& command) {
   text += "Flags:\n";
   constexpr int kColumn = 24;
   for (const Flag& flag : command.flags) {
-    text += Definition(IsSwitch(flag)
-                           ? Spelling(flag)
-                           : absl::StrCat(Spelling(flag), " ", flag.value),
-                       Explain(flag), kColumn);
+    text += Definition(
+        IsSwitch(flag) ? Spelling(flag.handle())
+                       : absl::StrCat(Spelling(flag.handle()), " ", flag.value),
+        Explain(flag), kColumn);
   }
   return text + Definition("--help", "show this text", kColumn);
 }

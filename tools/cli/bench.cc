@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -77,17 +78,9 @@ absl::Status CheckFlags() {
     return UsageError(
         "--backward, --train and --router-only exclude each other");
   }
-  if (const double share = absl::GetFlag(FLAGS_hot_share);
-      !(share >= 0 && share <= 1)) {
-    return UsageError(
-        absl::StrCat("--hot-share is ", share, ", but must be from 0 to 1"));
-  }
-  if (const double seconds = absl::GetFlag(FLAGS_seconds);
-      !(seconds >= 0 && seconds <= 3600)) {
-    return UsageError(
-        absl::StrCat("--seconds is ", seconds, ", but must be from 0 to 3600"));
-  }
-  return absl::OkStatus();
+  MOE_RETURN_IF_ERROR(
+      CheckRange("--hot-share", absl::GetFlag(FLAGS_hot_share), 0, 1));
+  return CheckRange("--seconds", absl::GetFlag(FLAGS_seconds), 0, 3600);
 }
 
 int RankCount() {
@@ -187,6 +180,8 @@ absl::StatusOr<Rig> RigFor(Context& context, MoELayer layer,
 
 absl::Status Bench(const std::string& /*operand*/) {
   MOE_RETURN_IF_ERROR(CheckFlags());
+  // The process may go on, as Python's does.
+  const absl::Cleanup all_targets = [] { hwy::DisableTargets(0); };
   MOE_RETURN_IF_ERROR(ChooseSimdTarget(absl::GetFlag(FLAGS_simd)));
   MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts, ReadTokenCounts());
   MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
+#include "absl/strings/str_replace.h"
 
 ABSL_FLAG(std::vector<std::string>, plugin, {},
           "a library of routers, experts or backends to load; may be repeated");
@@ -42,6 +44,10 @@ absl::Status UsageError(std::string_view message) {
 
 bool IsUsageError(const absl::Status& status) {
   return status.GetPayload(kUsagePayload).has_value();
+}
+
+std::string Spelling(const absl::CommandLineFlag& flag) {
+  return "--" + absl::StrReplaceAll(flag.Name(), {{"_", "-"}});
 }
 
 }  // namespace moe::cli

@@ -18,12 +18,14 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "absl/flags/commandlineflag.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/reflection.h"
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
 
 namespace moe::cli {
@@ -76,6 +78,19 @@ std::span<const Command> Commands();
 // Marks an error as a mistake in the command line.
 absl::Status UsageError(std::string_view message);
 bool IsUsageError(const absl::Status& status);
+
+// A usage error, unless the flag's value is from `least` to `most`.
+template <typename T>
+absl::Status CheckRange(std::string_view flag, T value,
+                        std::type_identity_t<T> least,
+                        std::type_identity_t<T> most) {
+  if (value >= least && value <= most) return absl::OkStatus();
+  return UsageError(absl::StrCat(flag, " is ", value, ", but must be from ",
+                                 least, " to ", most));
+}
+
+// As users write it: "--router-only".
+std::string Spelling(const absl::CommandLineFlag& flag);
 
 }  // namespace moe::cli
 

@@ -1,20 +1,16 @@
 #include "tools/cli/common_flags.h"
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "absl/flags/flag.h"
-#include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
-#include "moe/training/checkpoint.h"
 #include "tools/cli/job.h"
 #include "tools/cli/text.h"
 
@@ -75,18 +71,6 @@ absl::Status ChooseStored(const std::string& path, ChosenLayer& chosen) {
 
 }  // namespace
 
-absl::Status SetWeights(LayerConfig& config, const std::string& name) {
-  const std::optional<Format> format = Format::FromName(name);
-  if (!format) return Invalid(UnknownName("format", name, Format::Names()));
-  // Weights that are in this format already keep their size of group.
-  const auto change = [&](Format& weights) {
-    if (weights.type != format->type) weights = *format;
-  };
-  change(config.experts.weights);
-  if (config.shared_experts.weights) change(*config.shared_experts.weights);
-  return absl::OkStatus();
-}
-
 std::vector<Flag> OverrideFlags(std::vector<Flag> own) {
   own.insert(own.end(), {{FLAGS_router, "NAME"},
                          {FLAGS_backend, "NAME"},
@@ -113,13 +97,10 @@ absl::StatusOr<LayerConfig> WithFlags(LayerConfig config) {
     MOE_RETURN_IF_ERROR(AsUsageError("--router", SetRouter(config, name)));
   }
   if (const std::string name = absl::GetFlag(FLAGS_weights); !name.empty()) {
-    MOE_RETURN_IF_ERROR(AsUsageError("--weights", SetWeights(config, name)));
+    MOE_RETURN_IF_ERROR(AsUsageError("--weights", config.SetWeights(name)));
   }
   if (const std::optional<int> threads = absl::GetFlag(FLAGS_threads)) {
-    if (*threads < 0 || *threads > kMostThreads) {
-      return UsageError(absl::StrCat("--threads is ", *threads,
-                                     ", but must be from 0 to ", kMostThreads));
-    }
+    MOE_RETURN_IF_ERROR(CheckRange("--threads", *threads, 0, kMostThreads));
     config.backend.threads = *threads;
   }
   if (config.backend.threads == 0)
@@ -181,25 +162,6 @@ absl::StatusOr<std::string> ModelPath(const std::string& operand) {
 std::vector<int64_t> ChosenIndices(const StoredModel& model) {
   const std::optional<int64_t> index = absl::GetFlag(FLAGS_layer);
   return index ? std::vector{*index} : model.Layers();
-}
-
-absl::Status RefuseOverwriting(const std::string& output,
-                               const std::string& input) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(output, ignored))
-    return absl::OkStatus();
-  for (const std::filesystem::path& file : FilesOfModel(input)) {
-    if (std::filesystem::equivalent(output, file, ignored)) {
-      return UsageError(absl::StrCat("writing ", output, " would replace ",
-                                     file.string(), ", which is an input"));
-    }
-  }
-  if (!CheckpointReader::Open(output).ok()) return absl::OkStatus();
-  return UsageError(absl::StrCat(
-      output,
-      " is a training checkpoint, which would be lost; choose another name, "
-      "delete it, or go on with: moe train --resume ",
-      output));
 }
 
 }  // namespace moe::cli

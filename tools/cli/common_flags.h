@@ -36,9 +36,6 @@ std::vector<Flag> ConfigFlags(std::vector<Flag> own);
 // The same, and --model and --layer.
 std::vector<Flag> LayerFlags(std::vector<Flag> own);
 
-// Gives all experts the format of that name.
-absl::Status SetWeights(LayerConfig& config, const std::string& name);
-
 // Applies --router, --backend, --weights and --threads, and checks the result.
 absl::StatusOr<LayerConfig> WithFlags(LayerConfig config);
 
@@ -71,11 +68,6 @@ absl::StatusOr<std::string> ModelPath(const std::string& operand);
 
 // --layer, or else all the MoE layers.
 std::vector<int64_t> ChosenIndices(const StoredModel& model);
-
-// An error if `output` is the file `input`, which writing it would destroy, or
-// a file of the model folder `input`, or any training checkpoint.
-absl::Status RefuseOverwriting(const std::string& output,
-                               const std::string& input);
 
 }  // namespace moe::cli
 

@@ -20,6 +20,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
+#include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 #include "tools/cli/training_flags.h"
@@ -96,16 +97,6 @@ absl::StatusOr<ComparisonPlan> ChoosePlan(std::span<const std::string> operands,
   return plan;
 }
 
-absl::Status CheckReportPath(const std::string& report,
-                             std::span<const std::string> configs) {
-  if (report.empty()) return absl::OkStatus();
-  MOE_RETURN_IF_ERROR(RefuseOverwriting(report, absl::GetFlag(FLAGS_text)));
-  for (const std::string& config : configs) {
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(report, config));
-  }
-  return CheckWritable(report);
-}
-
 // The characters of UTF-8 text.
 size_t Columns(std::string_view text) {
   return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
@@ -152,7 +143,9 @@ absl::Status CompareRouters(std::span<const std::string> operands) {
                        OpenCorpus(absl::GetFlag(FLAGS_text)));
   MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan, ChoosePlan(operands, corpus));
   const std::string report = absl::GetFlag(FLAGS_report);
-  MOE_RETURN_IF_ERROR(CheckReportPath(report, operands));
+  std::vector<std::string> inputs(operands.begin(), operands.end());
+  inputs.push_back(absl::GetFlag(FLAGS_text));
+  MOE_RETURN_IF_ERROR(CheckOutputPath(report, inputs));
   MOE_ASSIGN_OR_RETURN(const Comparison comparison,
                        RunWithProgress(plan, corpus));
   if (absl::GetFlag(FLAGS_json)) {

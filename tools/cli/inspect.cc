@@ -59,7 +59,7 @@ absl::StatusOr<LayerSummary> Total(const Survey& survey,
                                    const std::string& format) {
   LayerSummary total;
   for (Kind kind : survey.kinds) {
-    if (!format.empty()) MOE_RETURN_IF_ERROR(SetWeights(kind.config, format));
+    if (!format.empty()) MOE_RETURN_IF_ERROR(kind.config.SetWeights(format));
     MOE_ASSIGN_OR_RETURN(const LayerSummary one,
                          MoELayer::Describe(kind.config));
     total.total_parameters += one.total_parameters * std::ssize(kind.layers);

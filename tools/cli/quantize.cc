@@ -16,6 +16,7 @@
 #include "moe/pretrained/open_model.h"
 #include "tools/cli/command.h"
 #include "tools/cli/common_flags.h"
+#include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 
@@ -96,9 +97,9 @@ absl::Status Quantize(const std::string& operand) {
   if (absl::GetFlag(FLAGS_weights).empty()) {
     return UsageError("--weights must name a format, such as int8 or int4");
   }
-  MOE_RETURN_IF_ERROR(RefuseOverwriting(output, path));
   MOE_ASSIGN_OR_RETURN(const std::unique_ptr<StoredModel> model,
                        OpenModel(path));
+  MOE_RETURN_IF_ERROR(CheckOutputPath(output));
   Quantizer quantizer;
   for (const int64_t index : ChosenIndices(*model)) {
     MOE_ASSIGN_OR_RETURN(const StoredLayer layer, model->Layer(index));

@@ -18,6 +18,7 @@
 #include "tools/cli/common_flags.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/job.h"
+#include "tools/cli/output_path.h"
 #include "tools/cli/run_input.h"
 #include "tools/cli/text.h"
 
@@ -131,15 +132,6 @@ void PrintOutcome(const RunInput& input, const Results& results) {
       CountText(std::llround(static_cast<double>(real) / results.seconds)));
 }
 
-absl::Status CheckOutput(const std::string& output) {
-  if (output.empty()) return absl::OkStatus();
-  for (const auto* flag : {&FLAGS_input, &FLAGS_config, &FLAGS_model}) {
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(output, absl::GetFlag(*flag)));
-  }
-  MOE_RETURN_IF_ERROR(RefuseOverwriting(output, Job::Current().place_by));
-  return CheckWritable(output);
-}
-
 absl::StatusOr<RunInput> ReadInput(const std::string& source,
                                    const LayerConfig& config) {
   const Job& job = Job::Current();
@@ -161,7 +153,8 @@ absl::Status Run(const std::string& /*operand*/) {
   const std::string output =
       Job::Current().is_first_rank() ? absl::GetFlag(FLAGS_output) : "";
   MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
-  MOE_RETURN_IF_ERROR(CheckOutput(output));
+  MOE_RETURN_IF_ERROR(CheckOutputPath(
+      output, {source, absl::GetFlag(FLAGS_config), Job::Current().place_by}));
   MOE_ASSIGN_OR_RETURN(const RunInput input, ReadInput(source, chosen.config));
   MOE_ASSIGN_OR_RETURN(const MoELayer layer, chosen.Create(Combine::kRows));
   Context context = layer.NewContext();

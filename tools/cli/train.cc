@@ -21,6 +21,7 @@
 #include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
 #include "tools/cli/job.h"
+#include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 #include "tools/cli/train_session.h"
@@ -200,15 +201,14 @@ class TrainingLoop {
 absl::Status CheckSavePath(const std::string& save, const std::string& resume,
                            const TrainSession& session) {
   std::error_code error;
-  if (!std::filesystem::equivalent(save, resume, error)) {
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, session.corpus.path()));
-    MOE_RETURN_IF_ERROR(RefuseOverwriting(save, absl::GetFlag(FLAGS_config)));
-    if (std::filesystem::file_size(save, error) > 0 && !error) {
-      return UsageError(absl::StrCat(
-          "--save: ", save, " exists; choose another name, or delete it"));
-    }
-  }
-  return CheckWritable(save);
+  if (std::filesystem::equivalent(save, resume, error))
+    return CheckWritable(save);
+  MOE_RETURN_IF_ERROR(CheckOutputPath(
+      save, {session.corpus.path(), absl::GetFlag(FLAGS_config)}));
+  if (std::filesystem::file_size(save, error) == 0 || error)
+    return absl::OkStatus();
+  return UsageError(absl::StrCat("--save: ", save,
+                                 " exists; choose another name, or delete it"));
 }
 
 absl::Status Train(const std::string& /*operand*/) {

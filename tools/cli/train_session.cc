@@ -72,6 +72,17 @@ absl::StatusOr<RunSettings> ChooseSettingsOfNewRun(const std::string& backend) {
   return ChooseSettings(std::move(settings));
 }
 
+absl::Status CheckSavedBackend(const std::string& path,
+                               const std::string& backend) {
+  if (!absl::GetFlag(FLAGS_backend).empty() ||
+      !absl::GetFlag(FLAGS_config).empty()) {
+    return absl::OkStatus();
+  }
+  return Within(absl::StrCat(path, " was trained on the backend \"", backend,
+                             "\", for which --backend can name another"),
+                Registry<Backend>::Global().Find(backend).status());
+}
+
 absl::Status CheckSameModel(const RunSettings& saved,
                             const RunSettings& asked) {
   Json::Value was = saved.layer.ToJson();
@@ -151,6 +162,7 @@ absl::StatusOr<TrainSession> TrainSession::Resume(const std::string& path) {
                        CountFlag(FLAGS_steps, notes->last_step, kMostSteps));
   MOE_ASSIGN_OR_RETURN(Corpus corpus, ReopenCorpus(*notes));
 
+  MOE_RETURN_IF_ERROR(CheckSavedBackend(path, notes->backend));
   MOE_ASSIGN_OR_RETURN(const RunSettings machine,
                        ChooseSettingsOfNewRun(notes->backend));
   Context context(machine.layer.backend.threads);

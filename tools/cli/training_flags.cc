@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "moe/base/status.h"
 
 // These have no defaults of their own, so that a resumed run keeps its values.
@@ -38,13 +38,12 @@ ABSL_FLAG(std::optional<double>, z_loss, std::nullopt,
 namespace moe::cli {
 namespace {
 
-template <typename T, typename... Parts>
+template <typename T>
 absl::Status Refuse(const absl::Flag<std::optional<T>>& flag,
-                    const Parts&... rule) {
-  const std::string name = absl::StrReplaceAll(
-      absl::GetFlagReflectionHandle(flag).Name(), {{"_", "-"}});
-  return UsageError(absl::StrCat("--", name, " is ", *absl::GetFlag(flag),
-                                 ", but must be ", rule...));
+                    std::string_view rule) {
+  return UsageError(absl::StrCat(Spelling(absl::GetFlagReflectionHandle(flag)),
+                                 " is ", *absl::GetFlag(flag), ", but must be ",
+                                 rule));
 }
 
 }  // namespace
@@ -67,8 +66,9 @@ absl::StatusOr<int64_t> CountFlag(
     const absl::Flag<std::optional<int64_t>>& flag, int64_t fallback,
     int64_t most) {
   const std::optional<int64_t> value = absl::GetFlag(flag);
-  if (value && (*value < 1 || *value > most)) {
-    return Refuse(flag, "from 1 to ", most);
+  if (value) {
+    MOE_RETURN_IF_ERROR(CheckRange(
+        Spelling(absl::GetFlagReflectionHandle(flag)), *value, 1, most));
   }
   return value.value_or(fallback);
 }

@@ -24,6 +24,7 @@ create() {
   while read -r spec _ sha; do
     grep -q "$sha" "$prefix/conda-meta/${spec//=/-}.json" || fail "checksum mismatch for $spec"
   done <"$lock"
+  keep_licenses
   touch "$prefix/.complete"
 }
 
@@ -41,5 +42,4 @@ mkdir -p "$cache"
 exec 9>"$prefix.flock"
 flock 9
 [[ -e $prefix/.complete ]] || create
-[[ -d $prefix/licenses ]] || keep_licenses
 echo "$prefix"

@@ -11,9 +11,9 @@
 #include "moe/base/status.h"
 #include "moe/config/config.h"
 #include "moe/device/transfer.h"
+#include "moe/plugin/backend.h"
 #include "moe/routing/plan.h"
 #include "moe/simd/rows.h"
-#include "tools/bench/new_backend.h"
 #include "tools/training/dense_math.h"
 
 namespace moe {

@@ -37,7 +37,7 @@ class Corpus {
 
   // Absolute; empty for the synthetic text.
   const std::filesystem::path& path() const { return path_; }
-  // For people, such as "notes.txt, 1200 bytes".
+  // For people, such as "notes.txt (1200 bytes)".
   const std::string& description() const { return description_; }
   // Of the size and a sample of the bytes, to notice another text on resuming.
   absl::StatusOr<std::string> Fingerprint() const;

@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
-#include "tools/bench/new_backend.h"
+#include "moe/plugin/backend.h"
 
 namespace moe {
 namespace {

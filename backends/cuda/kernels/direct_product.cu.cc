@@ -25,7 +25,7 @@ constexpr int kStep =
 constexpr int kTileSums = kInputs * kPairs * 2;
 
 // The least for a multiprocessor, which leaves a thread 128 registers.
-constexpr int kResidentWarps = 16;
+[[maybe_unused]] constexpr int kResidentWarps = 16;
 
 struct Job {
   // A pair is a gate and its up row, or else two rows 8 apart.

@@ -23,12 +23,7 @@ _engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictiona
 class Engine:
     """Each call brings the tensors, in the order of `slots`, or none if the weights are packed."""
 
-    # Also of an engine that was pickled without them.
-    division: Division | None = None
-    gpu: GpuLayer | None = None  # The layer, if it is on a GPU.
-    _in_graphs: tuple[GpuLayer, ...] = ()  # Earlier ones that graphs refer to.
     _lends = True
-    replicas = 0  # Under `data_parallel`, the ranks over which gradients are means.
 
     def __init__(
         self, config: Config, slots: Sequence[Slot], choices: int, division: Division | None = None
@@ -37,6 +32,9 @@ class Engine:
         self.division = division
         self.slots = tuple(slots)
         self.statistics = _core.Statistics(choices)
+        self.replicas = 0  # Under `data_parallel`, the ranks over which gradients are means.
+        self.gpu: GpuLayer | None = None  # The layer, if it is on a GPU.
+        self._in_graphs: tuple[GpuLayer, ...] = ()  # Earlier ones that graphs refer to.
         self._layer: _core.Layer | None = None
         self._format: str | None = None
         self._stamps: list[Hashable | None] = []

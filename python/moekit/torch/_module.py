@@ -16,7 +16,7 @@ from moekit.torch import _ops
 from moekit.torch._engine import Engine
 from moekit.torch._gpu import check_device
 from moekit.torch._ranks import Division
-from moekit.torch._slot import Slot, format_of, readable
+from moekit.torch._slot import FLOAT_FORMATS, Slot, format_of, readable
 
 
 class _Group(nn.Module):
@@ -44,7 +44,10 @@ def _per_token(
         check_per_token("token_ids", tuple(token_ids.shape), tuple(x.shape))
         if token_ids.is_floating_point():
             raise TypeError(f"token_ids holds {token_ids.dtype}, but must hold integers")
-        token_ids = token_ids.to("cpu", torch.int32).contiguous()
+        wide = token_ids.cpu()
+        token_ids = wide.int().contiguous()
+        if not torch.compiler.is_compiling() and not torch.equal(token_ids.to(wide.dtype), wide):
+            raise ValueError("token_ids must be integers that fit in 32 bits")
     return mask, token_ids
 
 
@@ -54,16 +57,26 @@ class _Stored:
     layer: int | None
 
 
+def _unquantized(config: Config) -> Config:
+    """Quantised values stay exact as floats, and would not if they were rounded again."""
+    for section in (config["experts"], config.get("shared_experts", {})):
+        if section.get("weights", "f32") not in FLOAT_FORMATS.values():
+            section["weights"] = "f32"
+    return config
+
+
 def _source(
     origin: Mapping[str, Any] | PathLike | MoELayer | _Stored, division: Division | None
 ) -> tuple[_core.Layer, Config]:
     """A layer with this rank's initial values, and the config to keep."""
     parallelism = None if division is None else division.parallelism
     if isinstance(origin, MoELayer):
-        return origin._core.part(parallelism) if parallelism else origin._core, origin.config
+        layer = origin._core.part(parallelism) if parallelism else origin._core
+        return layer, _unquantized(origin.config)
     if isinstance(origin, _Stored):
-        text = _core.Layer.stored_config(origin.path, origin.layer)
-        return _core.Layer.load(origin.path, origin.layer, text, parallelism), json.loads(text)
+        text = _core.Layer.stored_config(origin.path, origin.layer, None)
+        layer = _core.Layer.load(origin.path, origin.layer, text, parallelism)
+        return layer, _unquantized(json.loads(text))
     given = read_config(origin)
     seed = int(torch.randint(2**31, (), device="cpu"))
     if division is not None:
@@ -107,6 +120,8 @@ class MoE(nn.Module):
         combine: str = "sums",
     ) -> None:
         super().__init__()
+        if process_group is None and (expert_load is not None or combine != "sums"):
+            raise ValueError("expert_load and combine need a process_group")
         division = None if process_group is None else Division(process_group, expert_load, combine)
         source, settings = _source(config, division)
         if division is not None:
@@ -176,22 +191,23 @@ class MoE(nn.Module):
 
         `mask` is 0 for padding. Some routers need `token_ids`.
         """
-        if self.training and any(self._losses) and not return_auxiliary_loss:
-            raise ValueError(
-                "this layer has auxiliary losses: call it with return_auxiliary_loss=True, "
-                "and add the second result to your loss"
-            )
+        tensors = self._tensors()
         try:
+            if self.training and any(self._losses) and not return_auxiliary_loss:
+                raise ValueError(
+                    "this layer has auxiliary losses: call it with return_auxiliary_loss=True, "
+                    "and add the second result to your loss"
+                )
             x, autocast = _autocast(x)
             mask, token_ids = _per_token(x, mask, token_ids)
             rows = readable(x)
+            weights = self._format(tensors, autocast)
         except Exception as error:
             self._engine.tell_other_ranks(error)
             raise
-        tensors = self._tensors()
         y, loss = _ops.run(
             self._engine,
-            self._format(tensors, autocast),
+            weights,
             tensors,
             rows,
             mask=mask,

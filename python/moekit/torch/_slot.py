@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-_FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+FLOAT_FORMATS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def format_of(tensor: Tensor) -> str:
     """The format that holds the tensor's values exactly."""
-    if not (tensor.is_cpu or tensor.is_cuda) or tensor.dtype not in _FORMATS:
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.dtype not in FLOAT_FORMATS:
         raise TypeError(
             "moekit takes float32, bfloat16 and float16 tensors on the CPU or a CUDA device, "
             f"but got {tensor.dtype} on {tensor.device}"
         )
-    return _FORMATS[tensor.dtype]
+    return FLOAT_FORMATS[tensor.dtype]
 
 
 def readable(tensor: Tensor) -> Tensor:

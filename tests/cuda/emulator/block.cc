@@ -46,6 +46,7 @@ const std::function<void()>* body = nullptr;
 Message messages[2][kLanes];
 int round = 0;
 
+// NOLINTBEGIN(clang-diagnostic-unknown-attributes): only gcc builds this.
 // "noipa": a caller must not assume that any register survives these.
 [[gnu::noipa]] void JumpTo(Registers& to) { __builtin_longjmp(to.data(), 1); }
 
@@ -81,6 +82,8 @@ void RunThreads() {
   if (!running->started) Start();
   JumpTo(running->registers);
 }
+
+// NOLINTEND(clang-diagnostic-unknown-attributes)
 
 Index IndexOf(int64_t number, Index size) {
   return {static_cast<unsigned>(number % size.x),

@@ -2,8 +2,8 @@
 // Below, row r belongs to group e and token t and has weight w. Results are
 // f32, and have the same bits for any number of threads.
 
-#ifndef MOE_EXPERT_OPTIONS_ROWS_H_
-#define MOE_EXPERT_OPTIONS_ROWS_H_
+#ifndef MOE_DEVICE_ROWS_H_
+#define MOE_DEVICE_ROWS_H_
 
 #include <span>
 
@@ -31,4 +31,4 @@ void SumGroups(Context& context, const Plan& plan, ConstTensor from,
 
 }  // namespace moe
 
-#endif  // MOE_EXPERT_OPTIONS_ROWS_H_
+#endif  // MOE_DEVICE_ROWS_H_

@@ -1,4 +1,4 @@
-#include "moe/expert_options/rows.h"
+#include "moe/device/rows.h"
 
 #include <algorithm>
 #include <cstdint>
