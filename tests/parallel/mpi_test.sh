@@ -96,7 +96,9 @@ disturb() {
   expect 0 already "$moe" train --resume saved --steps 1
 }
 children() { grep -lsE "^PPid:\s+$1$" /proc/[0-9]*/status | cut -d/ -f3 || true; }
+segments() { find /dev/shm -name 'mpich*' -newer text; }
 disturb INT all "interrupted; saved step"
 disturb KILL 0 "a rank was killed"
 disturb KILL 1 "a rank was killed"
 disturb STOP 1 "did not answer within 10 s" --time-limit 10
+[[ -z $(segments) ]] || fail "killed jobs left $(segments)"

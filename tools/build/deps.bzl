@@ -39,7 +39,7 @@ def _environment(ctx, name):
 # Programs find MPICH, with its plugins and launcher, in the environment itself.
 def _mpi_impl(ctx):
     prefix = _environment(ctx, "mpi")
-    for header in ["mpi.h", "mpi_proto.h"]:
+    for header in ["mpi.h", "mpi_proto.h", "mpio.h"]:
         ctx.symlink(prefix + "/include/" + header, "include/" + header)
     ctx.symlink(prefix + "/bin/mpiexec", "mpiexec")
     ctx.file("BUILD.bazel", _HEAD + 'exports_files(["mpiexec"])\n' + _lib(
