@@ -134,6 +134,28 @@ auto Read(Layer& self, const std::string& name, bool encoded) {
                  : ReadAll(self, parameter, &Parameter::ReadFloats, spec.shape);
 }
 
+// The bits of the values in bf16, with no f32 copy of the whole on the way.
+// Subnormal ones may become 0.
+auto ReadBFloat16(Layer& self, const std::string& name) {
+  const Parameter& parameter = *Take(self.layer().parameters().Find(name));
+  const ParameterSpec& spec = parameter.spec();
+  Buffer values(spec.size() * SizeOf(DType::kBF16));
+  {
+    const Call call(self, Call::kRead);
+    const PerWorker<float> floats(call.context(),
+                                  Parameter::kMostRowsAtOnce * spec.cols());
+    Check(ForEachRange(call.context(), spec, [&](RowRange range, int worker) {
+      const int64_t first = range.group * spec.rows() + range.first;
+      parameter.ReadFloats(range, floats[worker].data());
+      ConvertRow(DType::kF32, floats[worker].data(), DType::kBF16,
+                 values.As<uint16_t>() + first * spec.cols(),
+                 range.count * spec.cols());
+      return absl::OkStatus();
+    }));
+  }
+  return NewNumPy<uint16_t>(std::move(values), spec.shape);
+}
+
 // Parameters that `values` lacks get their seeded initial values.
 Layer Create(const std::string& config_text,
              const std::map<std::string, Values>& values,
@@ -234,6 +256,7 @@ void BindStorage(nb::class_<Layer>& layer) {
                                summary.active_parameters, summary.bytes);
            })
       .def("read", Read)
+      .def("read_bfloat16", ReadBFloat16)
       .def("write", Write);
 }
 

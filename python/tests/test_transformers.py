@@ -200,6 +200,13 @@ def test_saving_writes_complete_weights(family, weights, tolerance, tmp_path):
     assert torch.equal(copy.deepcopy(model)(TOKENS).logits, model(TOKENS).logits)
 
 
+def test_a_state_dict_keeps_odd_rows_and_subnormal_weights():
+    model = tiny("mixtral", intermediate_size=13).bfloat16()
+    model.model.layers[0].mlp.experts.down_proj.data[0] = 1e-39
+    expected = copy.deepcopy(model.state_dict())
+    assert_close(moekit.accelerate(model).state_dict(), expected, atol=0, rtol=0)
+
+
 def test_packed_experts_load_a_state_dict():
     other = tiny("gpt_oss", initializer_range=0.2)
     model = moekit.accelerate(tiny("gpt_oss"))

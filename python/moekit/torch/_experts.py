@@ -120,8 +120,16 @@ class PackedExperts(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         for attribute, slot in zip(self._shapes, self._engine.slots, strict=True):
-            values = torch.from_numpy(self._engine.layer().read(slot.name, False))
-            destination[prefix + attribute] = slot.from_core(values.to(self._like))
+            destination[prefix + attribute] = slot.from_core(self._read(slot).to(self._like))
+
+    def _read(self, slot: Slot) -> Tensor:
+        layer = self._engine.layer()
+        if self._like.dtype != torch.bfloat16 or slot.name.endswith("_bias"):
+            return torch.from_numpy(layer.read(slot.name, False))
+        if self.weights != "bf16":
+            return torch.from_numpy(layer.read_bfloat16(slot.name)).view(torch.bfloat16)
+        shape, _ = layer.specs()[slot.name]  # An odd row is padded.
+        return torch.from_numpy(layer.read(slot.name, True)).view(torch.bfloat16)[..., : shape[-1]]
 
     def _load_from_state_dict(
         self,
