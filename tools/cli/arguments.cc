@@ -8,17 +8,12 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "moe/base/names.h"
 #include "tools/cli/text.h"
 
 namespace moe::cli {
 namespace {
-
-std::string Dashed(std::string_view name) {
-  return absl::StrReplaceAll(name, {{"_", "-"}});
-}
 
 bool IsSwitch(const Flag& flag) { return flag.handle().IsOfType<bool>(); }
 

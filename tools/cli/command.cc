@@ -46,8 +46,12 @@ bool IsUsageError(const absl::Status& status) {
   return status.GetPayload(kUsagePayload).has_value();
 }
 
+std::string Dashed(std::string_view name) {
+  return absl::StrReplaceAll(name, {{"_", "-"}});
+}
+
 std::string Spelling(const absl::CommandLineFlag& flag) {
-  return "--" + absl::StrReplaceAll(flag.Name(), {{"_", "-"}});
+  return "--" + Dashed(flag.Name());
 }
 
 }  // namespace moe::cli

@@ -89,6 +89,8 @@ absl::Status CheckRange(std::string_view flag, T value,
                                  least, " to ", most));
 }
 
+// With "-" for each "_".
+std::string Dashed(std::string_view name);
 // As users write it: "--router-only".
 std::string Spelling(const absl::CommandLineFlag& flag);
 
