@@ -113,7 +113,7 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
                           status);
           }
           MOE_RETURN_IF_ERROR(status);
-          if (parameter.version() == 0)
+          if (!parameter.has_values())
             return Invalid(parameter.spec().name, " was given no value");
         }
         MOE_RETURN_IF_ERROR(CheckCopiesAgree(layer.parameters_));
@@ -131,6 +131,18 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
         return parameter.Initialize(context, RandomKey(config.seed));
       },
       parallelism);
+}
+
+absl::StatusOr<MoELayer> MoELayer::CreateEmpty(const LayerConfig& config,
+                                               const Parallelism& parallelism) {
+  absl::StatusOr<MoELayer> created =
+      CatchFailures([&]() -> absl::StatusOr<MoELayer> {
+        MOE_ASSIGN_OR_RETURN(MoELayer layer, ComposePart(config, parallelism));
+        MOE_RETURN_IF_ERROR(layer.Place());
+        return layer;
+      });
+  MOE_RETURN_IF_ERROR(parallelism.Report(created.status()));
+  return created;
 }
 
 absl::StatusOr<MoELayer> MoELayer::FromJson(std::string_view config) {

@@ -46,6 +46,12 @@ struct MoELayer::Call {
 
 absl::Status MoELayer::Guarded(
     Context& context, absl::FunctionRef<absl::Status(Context&)> body) const {
+  for (int64_t i = 0; i < parameters_.size(); ++i) {
+    if (!parameters_[i].has_values()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(parameters_[i].spec().name, " has no values"));
+    }
+  }
   return CatchFailures([&] {
     Context& work = context.On(device_);
     work.scratch().set_capturing(work.Capturing());

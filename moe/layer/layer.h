@@ -61,6 +61,11 @@ class MoELayer {
                                          Initializer initialize,
                                          const Parallelism& parallelism = {});
 
+  // With no memory for weights. It refuses to run until each parameter has been
+  // written, or has borrowed its values.
+  static absl::StatusOr<MoELayer> CreateEmpty(
+      const LayerConfig& config, const Parallelism& parallelism = {});
+
   // Checks the whole config, plugin options too, and allocates no weights.
   static absl::StatusOr<LayerSummary> Describe(const LayerConfig& config);
 

@@ -12,7 +12,7 @@
 namespace moe {
 
 absl::Status Parameter::WriteEncoded(Context& context, EncodedRows source) {
-  ++version_;
+  CountWrite();
   return CatchFailures([&] {
     const Arena::Scope scope(context.scratch());
     return Store(context, source);
@@ -20,26 +20,60 @@ absl::Status Parameter::WriteEncoded(Context& context, EncodedRows source) {
 }
 
 absl::Status Parameter::WriteFloats(Context& context, FloatRows source) {
+  CountWrite();
+  return CatchFailures([&] { return StoreFloats(context, source); });
+}
+
+absl::Status Parameter::StoreFloats(Context& context, FloatRows source) {
+  const Arena::Scope scope(context.scratch());
   if (spec_.format.type == Format::Type::kF32) {
-    return WriteEncoded(
-        context, [&](RowRange range, uint32_t* words, int worker) {
-          return source(range, reinterpret_cast<float*>(words), worker);
-        });
+    return Store(context, [&](RowRange range, uint32_t* words, int worker) {
+      return source(range, reinterpret_cast<float*>(words), worker);
+    });
   }
-  return CatchFailures([&] {
-    const int64_t cols = spec_.cols();
-    const int64_t row_words = spec_.row_words();
-    const Arena::Scope scope(context.scratch());
-    const PerWorker<float> staging(context, kMostRowsAtOnce * cols);
-    return WriteEncoded(
-        context, [&](RowRange range, uint32_t* words, int worker) {
-          MOE_RETURN_IF_ERROR(source(range, staging[worker].data(), worker));
-          for (int64_t i = 0; i < range.count; ++i) {
-            spec_.format.Encode(staging[worker].subspan(i * cols, cols),
-                                words + i * row_words);
-          }
-          return absl::OkStatus();
-        });
+  const int64_t cols = spec_.cols();
+  const int64_t row_words = spec_.row_words();
+  const PerWorker<float> staging(context, kMostRowsAtOnce * cols);
+  return Store(context, [&](RowRange range, uint32_t* words, int worker) {
+    MOE_RETURN_IF_ERROR(source(range, staging[worker].data(), worker));
+    for (int64_t i = 0; i < range.count; ++i) {
+      spec_.format.Encode(staging[worker].subspan(i * cols, cols),
+                          words + i * row_words);
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Parameter::Borrow(Context& context, const ArrayView& values) {
+  has_values_ = false;
+  const int64_t outputs = spec_.shape.size() < 3 ? spec_.cols() : spec_.rows();
+  if (values.data == nullptr) return Invalid(spec_.name, " was lent no memory");
+  if (values.interleaved && outputs % 2 != 0) {
+    return Invalid(spec_.name, " has ", outputs,
+                   " outputs, which cannot be pairs of a gate and an up");
+  }
+  MOE_RETURN_IF_ERROR(CatchFailures([&] { return Adopt(context, values); }));
+  has_values_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Parameter::Adopt(Context& context, const ArrayView& values) {
+  const int64_t cols = spec_.cols();
+  return StoreFloats(context, [&](RowRange range, float* rows, int /*worker*/) {
+    if (!values.interleaved || spec_.shape.size() == 3) {
+      values.ReadRows(range.group, range.first, range.count, spec_.rows(), cols,
+                      rows);
+      return absl::OkStatus();
+    }
+    // A row of biases is its gates and then its ups, each at every other place.
+    for (int64_t i = 0; i < range.count; ++i) {
+      const ArrayView halves = {.data = values.At(0, range.first + i, 0),
+                                .type = values.type,
+                                .row_stride = values.col_stride,
+                                .col_stride = 2 * values.col_stride};
+      halves.ReadRows(0, 0, 2, 2, cols / 2, rows + i * cols);
+    }
+    return absl::OkStatus();
   });
 }
 

@@ -17,6 +17,7 @@
 #include "moe/base/context.h"
 #include "moe/base/random.h"
 #include "moe/formats/format.h"
+#include "moe/weights/array_view.h"
 
 namespace moe {
 
@@ -85,6 +86,8 @@ class Parameter {
   // Whether the values are only there, and so are updated there.
   virtual bool LivesOnDevice() const { return false; }
 
+  // Whether it was written, or holds borrowed values.
+  bool has_values() const { return has_values_; }
   // Counts writes.
   int64_t version() const { return version_; }
 
@@ -99,6 +102,15 @@ class Parameter {
   // The initial values for `key`, whatever the backend and the threads.
   absl::Status Initialize(Context& context, RandomKey key);
 
+  // Computes with the caller's values, which must last until Release, the next
+  // Borrow or a write. They are read in place if the backend can, and else
+  // copied now; to be sure that a change to them is seen, borrow them again.
+  // This counts as no write, so the caller answers for a backward pass having
+  // the weights of its forward pass.
+  absl::Status Borrow(Context& context, const ArrayView& values);
+  // Leaves the parameter without values.
+  void Release() { has_values_ = false; }
+
   virtual void ReadEncoded(RowRange range, uint32_t* words) const = 0;
   void ReadFloats(RowRange range, float* values) const;
   // All the values, in row-major order.
@@ -106,14 +118,23 @@ class Parameter {
 
  protected:
   // For a write that does not go through Store.
-  void CountWrite() { ++version_; }
+  void CountWrite() {
+    ++version_;
+    has_values_ = true;
+  }
+
+  // For Borrow. This one stores a copy of values that are in main memory.
+  virtual absl::Status Adopt(Context& context, const ArrayView& values);
 
  private:
   friend class ParameterSet;  // Sets `held` and the device.
 
   virtual absl::Status Store(Context& context, EncodedRows source) = 0;
 
+  absl::Status StoreFloats(Context& context, FloatRows source);
+
   ParameterSpec spec_;
+  bool has_values_ = false;
   int64_t version_ = 0;
   Device* device_ = nullptr;
 };
