@@ -33,6 +33,7 @@ absl::Status FeedForward::Forward(Context& context, const Plan& plan,
                                   ConstTensor x, Tensor y,
                                   SavedTensors* saved) const {
   const ParameterSpec& up = up_.weight->spec();
+  const ParameterSpec& down = down_.weight->spec();
   const DType type = backend_.ActivationType(up.format);
   const Tensor pre = saved == nullptr
                          ? Tensor()
@@ -40,7 +41,7 @@ absl::Status FeedForward::Forward(Context& context, const Plan& plan,
                                       backend_.PreActivationWidth(up));
   const Arena::Scope scope(context.scratch());
   const Tensor hidden = context.scratch().AllocateTensor(
-      type, plan.rows(), down_.weight->spec().cols());
+      backend_.ActivationType(down.format), plan.rows(), down.cols());
   MOE_RETURN_IF_ERROR(
       backend_.Project(context, plan, x, up_, activation_, hidden, pre));
   return backend_.ProjectAndSum(context, plan, hidden, down_, y);

@@ -154,7 +154,8 @@ class EigenBackend final : public Backend {
                        const Linear& linear, const Activation& activation,
                        Tensor hidden, Tensor pre) const override {
     return ForEachGroup(plan, [&](const Group& group) {
-      const Matrix z = group.Apply(linear, group.TokensOf(x));
+      Matrix z = group.Apply(linear, group.TokensOf(x));
+      if (linear.addend.present()) z += group.RowsOf(linear.addend);
       if (pre.present()) group.StoreRows(z, pre);
       group.StoreRows(
           Activate(activation, linear.weight->spec().gated, z).hidden, hidden);

@@ -20,10 +20,7 @@ constexpr Bounds<int64_t> kWidths{1, kLargestWidth};
 constexpr int64_t kLargestConfig = 1 << 20;
 
 Format ReadFormat(Options& options, const Format& fallback) {
-  const std::vector<std::string> names = Format::Names();
-  Format format;
-  format.type = static_cast<Format::Type>(options.Index(
-      "weights", names, static_cast<size_t>(fallback.type), "weight format"));
+  Format format = ReadFormatName(options, "weights", fallback, "weight format");
   format.scale_group = static_cast<int>(
       options.Int("scale_group", fallback.scale_group,
                   "weights that share a scale in fp8 and int4_grouped",
@@ -127,7 +124,23 @@ void WriteFormat(const Format& format, const Format& fallback,
     section["scale_group"] = format.scale_group;
 }
 
+void SetFormat(Format named, Format& format) {
+  named.scale_group = format.scale_group;
+  format = named;
+}
+
 }  // namespace
+
+Format ReadFormatName(Options& options, std::string_view key,
+                      const Format& fallback, std::string_view help) {
+  const std::vector<std::string> names = Format::Names();
+  const size_t index = options.Index(
+      key, names, std::ranges::find(names, fallback.name()) - names.begin(),
+      help);
+  Format format = fallback;
+  SetFormat(Format::FromName(names[index]).value_or(fallback), format);
+  return format;
+}
 
 absl::StatusOr<LayerConfig> LayerConfig::FromJson(const Json::Value& json) {
   LayerConfig config;
@@ -200,8 +213,19 @@ Json::Value LayerConfig::ToJson() const {
 absl::Status LayerConfig::SetWeights(std::string_view name) {
   const std::optional<Format> format = Format::FromName(name);
   if (!format) return Invalid(UnknownName("format", name, Format::Names()));
-  experts.weights.type = format->type;
-  if (shared_experts.weights) shared_experts.weights->type = format->type;
+  // A checkpoint's format is that of its routed experts, and asking for it must
+  // not round the rest. f32 rounds nothing.
+  if (name == experts.weights.name() && format->scalar() != Scalar::kF32)
+    return absl::OkStatus();
+  SetFormat(*format, experts.weights);
+  if (shared_experts.weights) SetFormat(*format, *shared_experts.weights);
+  for (Json::Value* options : {&experts.options, &shared_experts.options}) {
+    if (!options->isObject()) continue;
+    for (const std::string& key : options->getMemberNames()) {
+      if (key.ends_with(kOwnFormatSuffix) && (*options)[key].isString())
+        options->removeMember(key);
+    }
+  }
   return absl::OkStatus();
 }
 

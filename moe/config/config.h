@@ -73,7 +73,9 @@ struct LayerConfig {
 
   Json::Value ToJson() const;
 
-  // Gives all experts the format of that name. They keep their `scale_group`.
+  // Gives all experts' matrices the format of that name, and keeps their
+  // `scale_group`. If the routed experts are already quantised so, or stored in
+  // that 16-bit type, nothing changes.
   absl::Status SetWeights(std::string_view name);
 
   // How many experts the router chooses among.
@@ -88,6 +90,13 @@ struct LayerConfig {
   BackendConfig backend;
   int64_t seed = 1;
 };
+
+// After a matrix's name, the key of the option that gives it its own format.
+inline constexpr std::string_view kOwnFormatSuffix = "_weights";
+
+// The format that `key` names, with the `scale_group` of `fallback`.
+Format ReadFormatName(Options& options, std::string_view key,
+                      const Format& fallback, std::string_view help);
 
 // A reader for a plugin's part of `section`. It knows the section's other keys,
 // so that it can suggest them for a mistyped one.

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "moe/base/tensor.h"
+#include "moe/weights/array_view.h"
 
 namespace moe {
 
@@ -60,7 +61,15 @@ struct Format {
   static std::vector<std::string> Names();
   static std::optional<Format> FromName(std::string_view name);
 
+  static Format Of(Scalar scalar) { return {static_cast<Type>(scalar)}; }
+
   std::string_view name() const;
+  // The type of the values, unless they are quantised.
+  std::optional<Scalar> scalar() const {
+    if (quantized()) return std::nullopt;
+    return static_cast<Scalar>(type);
+  }
+  bool can_encode() const { return true; }
   bool quantized() const { return type > Type::kF16; }
   // Whether rows are quantised after the rotation of moe/simd/quantize.h.
   bool rotated() const { return type == Type::kInt8 || type == Type::kInt4; }
@@ -69,6 +78,12 @@ struct Format {
 
   // Rounds `values` to this format. `words` has room for RowWords().
   void Encode(std::span<const float> values, uint32_t* words) const;
+  // The same for several rows of a matrix, which may then be rounded better.
+  void EncodeRows(std::span<const float> values, int64_t cols,
+                  uint32_t* words) const {
+    for (int64_t row = 0; row * cols < std::ssize(values); ++row)
+      Encode(values.subspan(row * cols, cols), words + row * RowWords(cols));
+  }
   // The values that `words` stand for.
   void Decode(const uint32_t* words, std::span<float> values) const;
 

@@ -10,6 +10,37 @@
 #include "moe/simd/rows.h"
 
 namespace moe {
+namespace {
+
+// Of the gates, of the ups, or of a plain matrix.
+struct Part {
+  explicit Part(const ParameterSpec& spec)
+      : count(spec.gated ? 2 : 1),
+        rows(spec.rows() / count),
+        range_rows(Parameter::kMostRowsAtOnce / count),
+        ranges(CeilDiv(rows, range_rows)) {}
+
+  int64_t count;
+  int64_t rows;
+  int64_t range_rows;
+  int64_t ranges;
+};
+
+}  // namespace
+
+int64_t ParameterSpec::ranges() const {
+  const Part part(*this);
+  return groups() * part.count * part.ranges;
+}
+
+RowRange ParameterSpec::Range(int64_t index) const {
+  const Part part(*this);
+  const int64_t parts_before = index / part.ranges;
+  const int64_t first = index % part.ranges * part.range_rows;
+  return {parts_before / part.count,
+          parts_before % part.count * part.rows + first,
+          std::min(part.range_rows, part.rows - first)};
+}
 
 absl::Status Parameter::WriteEncoded(Context& context, EncodedRows source) {
   CountWrite();
@@ -26,20 +57,21 @@ absl::Status Parameter::WriteFloats(Context& context, FloatRows source) {
 
 absl::Status Parameter::StoreFloats(Context& context, FloatRows source) {
   const Arena::Scope scope(context.scratch());
-  if (spec_.format.type == Format::Type::kF32) {
+  if (spec_.format.scalar() == Scalar::kF32) {
     return Store(context, [&](RowRange range, uint32_t* words, int worker) {
       return source(range, reinterpret_cast<float*>(words), worker);
     });
   }
+  if (!spec_.format.can_encode()) {
+    return Invalid(spec_.name, ": nothing can be rounded to the format \"",
+                   spec_.format.name(), "\", which only holds stored weights");
+  }
   const int64_t cols = spec_.cols();
-  const int64_t row_words = spec_.row_words();
   const PerWorker<float> staging(context, kMostRowsAtOnce * cols);
   return Store(context, [&](RowRange range, uint32_t* words, int worker) {
     MOE_RETURN_IF_ERROR(source(range, staging[worker].data(), worker));
-    for (int64_t i = 0; i < range.count; ++i) {
-      spec_.format.Encode(staging[worker].subspan(i * cols, cols),
-                          words + i * row_words);
-    }
+    spec_.format.EncodeRows(staging[worker].first(range.count * cols), cols,
+                            words);
     return absl::OkStatus();
   });
 }

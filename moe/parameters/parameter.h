@@ -37,6 +37,11 @@ struct ParameterSpec {
   int64_t row_words() const { return format.RowWords(cols()); }
   int64_t bytes() const { return groups() * rows() * row_words() * 4; }
 
+  // Rows are written in these ranges, in order, which keep gates and ups apart.
+  // How a row is rounded may depend on the others in its range.
+  int64_t ranges() const;
+  RowRange Range(int64_t index) const;
+
   // Where `range` starts in the whole layer's parameter, and how many of its
   // rows lie together there.
   RowRange InWhole(RowRange range) const {

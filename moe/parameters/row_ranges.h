@@ -3,7 +3,6 @@
 #ifndef MOE_PARAMETERS_ROW_RANGES_H_
 #define MOE_PARAMETERS_ROW_RANGES_H_
 
-#include <algorithm>
 #include <cstdint>
 
 #include "absl/status/status.h"
@@ -16,15 +15,9 @@ namespace moe {
 template <typename Body>
 absl::Status ForEachRange(Context& context, const ParameterSpec& spec,
                           const Body& body) {
-  constexpr int64_t kRows = Parameter::kMostRowsAtOnce;
-  const int64_t ranges = CeilDiv(spec.rows(), kRows);
-  return context.TryTasks(
-      spec.groups() * ranges, [&](int64_t task, int worker) {
-        const int64_t first = task % ranges * kRows;
-        return body(RowRange{task / ranges, first,
-                             std::min(kRows, spec.rows() - first)},
-                    worker);
-      });
+  return context.TryTasks(spec.ranges(), [&](int64_t task, int worker) {
+    return body(spec.Range(task), worker);
+  });
 }
 
 }  // namespace moe

@@ -1,10 +1,19 @@
 #include "moe/plugin/backend.h"
 
 #include <memory>
+#include <span>
 
 #include "moe/base/status.h"
 
 namespace moe {
+
+absl::Status Backend::ProjectEach(
+    Context& context, const Plan& plan, ConstTensor x,
+    std::span<const Projection> projections) const {
+  for (const auto& [linear, y] : projections)
+    MOE_RETURN_IF_ERROR(Project(context, plan, x, linear, {}, y, {}));
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::unique_ptr<Backend>> NewBackend(
     const BackendConfig& config) {

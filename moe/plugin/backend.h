@@ -36,6 +36,16 @@ namespace moe {
 struct Linear {
   const Parameter* weight = nullptr;    // [groups, out, in], from NewMatrix.
   const HostParameter* bias = nullptr;  // [groups, out], or null.
+  // Only for Project, which adds addend[r] to z. It has the columns of a
+  // pre-activation, so it can be the `pre` of an adapter's own Project, and its
+  // gradient is `grad_pre`. May be absent.
+  ConstTensor addend = {};
+};
+
+// One of several plain products of the same input.
+struct Projection {
+  Linear linear;
+  Tensor y;
 };
 
 class Backend {
@@ -69,6 +79,12 @@ class Backend {
                                ConstTensor x, const Linear& linear,
                                const Activation& activation, Tensor hidden,
                                Tensor pre) const = 0;
+
+  // y[r] = linear(x[t]) for each projection. A backend that has to convert its
+  // input can do so once for them all.
+  virtual absl::Status ProjectEach(
+      Context& context, const Plan& plan, ConstTensor x,
+      std::span<const Projection> projections) const;
 
   // y[t] += w * linear(hidden[r]), in the order of the rows. `y` is f32.
   virtual absl::Status ProjectAndSum(Context& context, const Plan& plan,

@@ -13,11 +13,14 @@ Linear Expert::Setup::AddLinear(std::string_view name,
                                 const LinearShape& shape) const {
   const std::string full_name = absl::StrCat(prefix, ".", name);
   const int64_t rows = shape.outputs * (shape.gated ? 2 : 1);
+  const std::string key = absl::StrCat(name, kOwnFormatSuffix);
+  const Format format = ReadFormatName(options, key, weights,
+                                       "this matrix's format, if another");
   Linear linear;
   linear.weight = parameters.Add(backend.NewMatrix({
       .name = full_name,
       .shape = {count, rows, shape.inputs},
-      .format = weights,
+      .format = format,
       .gated = shape.gated,
       .per_expert = routed,
       .initial_deviation = 1 / std::sqrt(static_cast<float>(shape.inputs)),

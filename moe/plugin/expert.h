@@ -39,7 +39,8 @@ class Expert {
 
   struct Setup {
     // Adds "<prefix>.<name>", a matrix for each expert, and
-    // "<prefix>.<name>_bias".
+    // "<prefix>.<name>_bias". The option "<name>_weights" gives the matrix a
+    // format of its own.
     Linear AddLinear(std::string_view name, const LinearShape& shape) const;
 
     std::string prefix;
