@@ -8,7 +8,9 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <typeinfo>
 
+#include "absl/strings/match.h"
 #include "moe/base/status.h"
 #include "moe/plugin/expert.h"
 #include "moe/plugin/router.h"
@@ -97,8 +99,9 @@ class FlawedExpert final : public Expert {
         saved ? saved->Add(this, DType::kF32, plan.rows(), hidden_) : Tensor();
     MOE_RETURN_IF_ERROR(
         backend_.Project(context, plan, x, up_, kSilu, hidden, pre));
+    // By its class: what else tells backends apart depends on the CPU.
     if (flaw_ == "assumes_a_backend" && plan.rows() > 0 &&
-        backend_.ActivationType({Format::Type::kBF16}) == DType::kF32) {
+        absl::StrContains(typeid(backend_).name(), "Eigen")) {
       hidden.Row(0)[0] += 1;
     }
     return backend_.ProjectAndSum(context, plan, hidden, down_, y);
