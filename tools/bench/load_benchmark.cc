@@ -2,7 +2,7 @@
 // number of bytes from the same file into fresh memory, and shows the peak
 // memory.
 //
-//   ./bazelw run //tools/load_benchmark -- /absolute/path/to/MODEL [THREADS]
+//   ./bazelw run //tools/bench:load -- /absolute/path/to/MODEL [THREADS]
 
 #include <sys/resource.h>
 
@@ -82,7 +82,7 @@ int main(int argc, char** argv) {
   int threads = 0;
   if (argc < 2 || argc > 3 ||
       (argc == 3 && !absl::SimpleAtoi(argv[2], &threads))) {
-    absl::FPrintF(stderr, "usage: load_benchmark MODEL [THREADS]\n");
+    absl::FPrintF(stderr, "usage: load MODEL [THREADS]\n");
     return 2;
   }
   const absl::Status status = moe::Measure(argv[1], threads);
