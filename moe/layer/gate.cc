@@ -145,8 +145,9 @@ absl::Status Gate::Decide(Context& context, const Batch& batch,
   }
   record.routing = record.choices;
   if (capacity_.limits()) {
-    const Capacity::Result seated = capacity_.Apply(
-        record.choices, experts_, input.top_k, keep, context.scratch());
+    const Capacity::Result seated =
+        capacity_.Apply(record.choices, batch.sequence_offsets, experts_,
+                        input.top_k, keep, context.scratch());
     record.routing = seated.routing;
     record.origins = seated.origins;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <span>
@@ -12,12 +13,15 @@
 namespace moe {
 
 Capacity::Capacity(Options& options)
-    : fixed_(options.Int(
-          "capacity", 0,
-          "most tokens of a batch for one expert; 0 for no limit", {.min = 0})),
+    : fixed_(options.Int("capacity", 0,
+                         "most tokens for one expert; 0 for no limit",
+                         {.min = 0})),
       factor_(options.Float("capacity_factor", 0,
                             "the same, as a multiple of the even load",
                             {.min = 0})),
+      per_sequence_(options.Choice<bool>(
+          "capacity_scope", {{"batch", false}, {"sequence", true}},
+          "the tokens that compete for an expert")),
       policy_(options.Choice<Policy>("drop_policy",
                                      {{"lowest_weight", Policy::kLowestWeight},
                                       {"latest", Policy::kLatest}},
@@ -35,8 +39,9 @@ int64_t Capacity::Seats(int64_t tokens, int64_t experts, int64_t top_k) const {
   return static_cast<int64_t>(std::min<double>(seats, tokens));
 }
 
-Capacity::Result Capacity::Apply(const Routing& choices, int64_t experts,
-                                 int64_t top_k, Arena& keep,
+Capacity::Result Capacity::Apply(const Routing& choices,
+                                 std::span<const int64_t> sequence_offsets,
+                                 int64_t experts, int64_t top_k, Arena& keep,
                                  Arena& scratch) const {
   const auto offsets = keep.Allocate<int64_t>(choices.tokens() + 1);
   const auto ids = keep.Allocate<int32_t>(choices.assignments());
@@ -50,27 +55,37 @@ Capacity::Result Capacity::Apply(const Routing& choices, int64_t experts,
   const Plan plan = Plan::FromRouting(choices, experts, scratch);
   const auto queue = scratch.Allocate<uint64_t>(choices.tokens());
   const auto cutoffs = scratch.Allocate<uint64_t>(experts);
-  const int64_t seats = Seats(choices.tokens(), experts, top_k);
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    const int64_t first = plan.offsets[expert];
-    const int64_t load = plan.offsets[expert + 1] - first;
-    for (int64_t i = 0; i < load; ++i) {
-      queue[i] = priority(plan.weights[first + i], plan.tokens[first + i]);
-    }
-    cutoffs[expert] = Cutoff(queue.first(load), seats);
-  }
+  // For each expert, the first of its rows in the plan that is still to come.
+  const auto next = scratch.Allocate<int64_t>(experts);
+  std::ranges::copy(plan.offsets.first(experts), next.begin());
 
   int64_t kept = offsets[0] = 0;
-  for (int64_t token = 0; token < choices.tokens(); ++token) {
-    for (const int64_t i : choices.AssignmentsOf(token)) {
-      if (priority(choices.weights[i], token) < cutoffs[choices.experts[i]]) {
-        continue;
+  const auto seat = [&](int64_t begin, int64_t end) {
+    const int64_t seats = Seats(end - begin, experts, top_k);
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      int64_t load = 0;
+      for (int64_t& row = next[expert];
+           row < plan.offsets[expert + 1] && plan.tokens[row] < end; ++row) {
+        queue[load++] = priority(plan.weights[row], plan.tokens[row]);
       }
-      ids[kept] = choices.experts[i];
-      weights[kept] = choices.weights[i];
-      origins[kept++] = i;
+      cutoffs[expert] = Cutoff(queue.first(load), seats);
     }
-    offsets[token + 1] = kept;
+    for (int64_t token = begin; token < end; ++token) {
+      for (const int64_t i : choices.AssignmentsOf(token)) {
+        if (priority(choices.weights[i], token) < cutoffs[choices.experts[i]])
+          continue;
+        ids[kept] = choices.experts[i];
+        weights[kept] = choices.weights[i];
+        origins[kept++] = i;
+      }
+      offsets[token + 1] = kept;
+    }
+  };
+  if (per_sequence_ && !sequence_offsets.empty()) {
+    for (size_t i = 1; i < sequence_offsets.size(); ++i)
+      seat(sequence_offsets[i - 1], sequence_offsets[i]);
+  } else {
+    seat(0, choices.tokens());
   }
   return {{offsets, ids.first(kept), weights.first(kept)}, origins.first(kept)};
 }

@@ -1,5 +1,6 @@
-// A limit on the tokens that one expert takes from a batch, applied after any
-// router. The assignments that remain keep their weights.
+// A limit on the tokens that one expert takes from a batch or from each of its
+// sequences, applied after any router. The assignments that remain keep their
+// weights.
 
 #ifndef MOE_ROUTING_CAPACITY_H_
 #define MOE_ROUTING_CAPACITY_H_
@@ -21,15 +22,16 @@ class Capacity {
     std::span<const int64_t> origins;
   };
 
-  // Reads `capacity`, `capacity_factor` and `drop_policy`.
+  // Reads `capacity`, `capacity_factor`, `capacity_scope` and `drop_policy`.
   explicit Capacity(Options& options);
 
   bool limits() const { return fixed_ > 0 || factor_ > 0; }
 
   // Only if limits(). The result's memory comes from `keep`, which may be
-  // `scratch`.
-  Result Apply(const Routing& choices, int64_t experts, int64_t top_k,
-               Arena& keep, Arena& scratch) const;
+  // `scratch`. `sequence_offsets` is as in a Batch.
+  Result Apply(const Routing& choices,
+               std::span<const int64_t> sequence_offsets, int64_t experts,
+               int64_t top_k, Arena& keep, Arena& scratch) const;
 
  private:
   enum class Policy : uint8_t { kLowestWeight, kLatest };
@@ -38,6 +40,7 @@ class Capacity {
 
   int64_t fixed_;
   float factor_;
+  bool per_sequence_;
   Policy policy_;
 };
 
