@@ -122,13 +122,16 @@ absl::StatusOr<MoELayer> StoredLayer::Load(
       parallelism);
 }
 
-absl::StatusOr<StoredLayer> StoredModel::Layer(int64_t index) const {
+absl::Status StoredModel::CheckIndex(int64_t index) const {
   const std::vector<int64_t> layers = Layers();
-  if (!std::ranges::binary_search(layers, index)) {
-    return absl::NotFoundError(absl::StrCat(
-        "layer ", index, " is not an MoE layer; the MoE layers are ",
-        RangesText(layers)));
-  }
+  if (std::ranges::binary_search(layers, index)) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("layer ", index, " is not an MoE layer; the MoE layers are ",
+                   RangesText(layers)));
+}
+
+absl::StatusOr<StoredLayer> StoredModel::Layer(int64_t index) const {
+  MOE_RETURN_IF_ERROR(CheckIndex(index));
   return CatchFailures([&] { return Describe(index); });
 }
 

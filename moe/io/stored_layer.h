@@ -79,6 +79,9 @@ class StoredModel {
   // index that is not among Layers() is an error that lists them.
   absl::StatusOr<StoredLayer> Layer(int64_t index) const;
 
+ protected:
+  absl::Status CheckIndex(int64_t index) const;
+
  private:
   virtual absl::StatusOr<StoredLayer> Describe(int64_t index) const = 0;
 };

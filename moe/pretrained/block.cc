@@ -25,6 +25,13 @@ absl::StatusOr<StoredTensor> Block::Take(std::string_view name) {
   return shards_.Get(*taken_.insert(FullName(name)).first);
 }
 
+std::set<std::string> Block::ShardsUnder(std::string_view prefix) const {
+  std::set<std::string> files;
+  for (const std::string_view name : shards_.Under(FullName(prefix)))
+    files.insert(shards_.ShardOf(name));
+  return files;
+}
+
 absl::Status Block::CheckAllTaken(std::string_view prefix,
                                   std::string_view family) const {
   for (const std::string_view name : shards_.Under(FullName(prefix))) {

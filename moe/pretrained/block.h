@@ -42,6 +42,9 @@ class Block {
   // For a tensor, if it is there, that has no bearing on the result.
   void Ignore(std::string_view name) { taken_.insert(FullName(name)); }
 
+  // The files that hold the tensors under `prefix`.
+  std::set<std::string> ShardsUnder(std::string_view prefix) const;
+
   // An error that names a tensor under `prefix` that was not taken.
   absl::Status CheckAllTaken(std::string_view prefix,
                              std::string_view family) const;

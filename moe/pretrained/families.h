@@ -10,9 +10,15 @@
 //             config.json, and "?key" for whether it is set.
 //   defaults  values for keys that config.json lacks, as in transformers
 //   choices   key -> valid value -> what that value amends in the row
+//   assumes   key -> the only value that config.json may give it. For keys
+//             that other families or engines read; one with a default is exempt
+//   leftovers spelling -> the value that the publisher left beside the one that
+//             transformers reads, and which yields to it
+//   architecture  the class by which a config with no model_type is known
 //   width     the key of the experts' width
 //   shared_size   "count": config.json counts experts of the routed width;
-//                 "width": it gives the width; "one": one of the routed width
+//                 "width": it gives the width; "one": one of the routed width;
+//                 "stored": the tensors give the width
 //   average   the output is the mean of the routed and the shared part
 //   names     tensor names, after the layer's prefix and `block`; "../" leaves
 //             the block. `experts` and `shared_layout` name layouts.
@@ -30,6 +36,9 @@ namespace moe::pretrained {
 
 // The `model_type`s that open, sorted.
 std::vector<std::string> FamilyNames();
+
+// The `model_type` for an entry of `architectures`, or an empty string.
+std::string FamilyOfArchitecture(const Json::Value& architecture);
 
 // The row with all that it inherits, or null.
 Json::Value FindFamily(const std::string& model_type);

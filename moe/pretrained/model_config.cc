@@ -99,10 +99,15 @@ absl::StatusOr<ModelConfig> ModelConfig::Read(
 // The text model decides, whatever is wrapped around it.
 absl::Status ModelConfig::ChooseFamily() {
   if (!json_.isObject()) return Invalid("not a JSON object");
+  const Json::Value& top = json_;
+  const Json::Value& classes = top["architectures"];
+  const Json::Value implied =
+      classes.isArray() ? FamilyOfArchitecture(classes[0]) : "";
   std::string given;
-  for (const Json::Value* scope : {&text(), &std::as_const(json_)}) {
-    if (!(*scope)["model_type"].isString()) continue;
-    given = (*scope)["model_type"].asString();
+  for (const Json::Value& type :
+       {text()["model_type"], top.get("model_type", implied)}) {
+    if (!type.isString() || type == "") continue;
+    given = type.asString();
     family_ = absl::StripSuffix(given, "_text");
     row_ = FindFamily(family_);
     if (row_.isNull()) continue;
@@ -118,7 +123,11 @@ absl::Status ModelConfig::ChooseFamily() {
 }
 
 const Json::Value& ModelConfig::text() const {
-  return json_["text_config"].isObject() ? json_["text_config"] : json_;
+  for (const char* path : {"text_config", "thinker_config.text_config"}) {
+    const Json::Value& inner = MemberOrNull(json_, path);
+    if (inner.isObject()) return inner;
+  }
+  return json_;
 }
 
 const Json::Value& ModelConfig::quantization() const {
@@ -135,7 +144,10 @@ absl::StatusOr<ModelConfig::Entry> ModelConfig::Find(std::string_view key,
         &text(), &MemberOrNull(text(), "ffn_config")}) {
     for (const std::string& spelling : SpellingsOf(key)) {
       const Json::Value* value = Member(*scope, spelling);
-      if (value == nullptr) continue;
+      if (value == nullptr ||
+          (!value->isNull() && *value == row_["leftovers"][spelling])) {
+        continue;
+      }
       if (value->isArray()) {
         if (!value->empty() && std::cmp_greater_equal(layer, value->size())) {
           return Refuse({spelling, *value, true},
@@ -196,6 +208,17 @@ absl::Status ModelConfig::Choose(const std::string& key, int64_t layer,
   return absl::OkStatus();
 }
 
+absl::Status ModelConfig::CheckAssumption(const std::string& key,
+                                          int64_t layer) const {
+  if (row_["defaults"].isMember(key)) return absl::OkStatus();
+  MOE_ASSIGN_OR_RETURN(const Entry entry, Find(key, layer));
+  const Json::Value& assumed = row_["assumes"][key];
+  if (entry.value.isNull() || Plain(entry.value) == Plain(assumed))
+    return absl::OkStatus();
+  return Refuse(entry, absl::StrCat("be ", Excerpt(assumed), " in a ", family_,
+                                    " model, or be left out"));
+}
+
 absl::StatusOr<Json::Value> ModelConfig::Fill(const std::string& option,
                                               const std::string& hole,
                                               int64_t layer) const {
@@ -213,7 +236,8 @@ absl::StatusOr<Json::Value> ModelConfig::Fill(const std::string& option,
     if (!value.isBool()) return Refuse(entry, "be true or false");
     return value;
   }
-  if (option == "top_k" && (!value.isUInt() || value.asUInt() == 0)) {
+  if ((option == "top_k" || (option == "capacity" && !value.isNull())) &&
+      (!value.isUInt() || value.asUInt() == 0)) {
     return Refuse(entry, "be a positive integer");
   }
   if (value.isNull()) return value;
@@ -229,6 +253,9 @@ absl::StatusOr<Json::Value> ModelConfig::Fill(const std::string& option,
 
 absl::StatusOr<Json::Value> ModelConfig::RowFor(int64_t layer) const {
   Json::Value row = row_;
+  for (const std::string& key : row_["assumes"].getMemberNames()) {
+    MOE_RETURN_IF_ERROR(CheckAssumption(key, layer));
+  }
   for (const std::string& key : row_["choices"].getMemberNames()) {
     MOE_RETURN_IF_ERROR(Choose(key, layer, row));
   }

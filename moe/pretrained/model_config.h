@@ -48,6 +48,7 @@ class ModelConfig {
                                       int64_t layer) const;
   absl::Status Choose(const std::string& key, int64_t layer,
                       Json::Value& row) const;
+  absl::Status CheckAssumption(const std::string& key, int64_t layer) const;
   absl::StatusOr<Json::Value> Fill(const std::string& option,
                                    const std::string& hole,
                                    int64_t layer) const;

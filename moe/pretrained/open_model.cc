@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -27,15 +29,19 @@ constexpr char kConfig[] = "config.json";
 
 // What comes before the index of a language model's layer. Vision towers and
 // multi-token prediction heads have layers too, so the whole of it must match.
-constexpr std::string_view kLayerPrefixes[] = {"model.layers.",
-                                               "model.language_model.layers.",
-                                               "language_model.model.layers.",
-                                               "language_model.layers.",
-                                               "backbone.layers.",
-                                               "transformer.blocks.",
-                                               "encoder.block.",
-                                               "layers.",
-                                               "blocks."};
+constexpr std::string_view kLayerPrefixes[] = {
+    "model.layers.",
+    "model.language_model.layers.",
+    "language_model.model.layers.",
+    "language_model.layers.",
+    "thinker.model.layers.",
+    "thinker.model.language_model.layers.",
+    "model.decoder.layers.",
+    "backbone.layers.",
+    "transformer.blocks.",
+    "encoder.block.",
+    "layers.",
+    "blocks."};
 constexpr std::string_view kDecoderPrefix = "decoder.block.";
 
 constexpr int64_t kMostLayers = 4096;
@@ -44,13 +50,18 @@ using Places = std::map<int64_t, BlockPlace>;
 
 class Checkpoint final : public StoredModel {
  public:
-  absl::Status Open(const fs::path& folder) {
+  absl::Status ReadConfig(const fs::path& folder) {
     MOE_ASSIGN_OR_RETURN(config_, ModelConfig::Read(folder / kConfig));
     absl::StatusOr<Schemes> schemes =
         Schemes::FromConfig(config_.quantization());
     MOE_RETURN_IF_ERROR(
         Within(config_.path() + ": quantization_config", schemes.status()));
     schemes_ = *std::move(schemes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Open(const fs::path& folder) {
+    MOE_RETURN_IF_ERROR(ReadConfig(folder));
     MOE_ASSIGN_OR_RETURN(shards_, Shards::Open(folder));
     return FindLayers();
   }
@@ -62,6 +73,12 @@ class Checkpoint final : public StoredModel {
     layers.reserve(places_.size());
     for (const auto& [index, place] : places_) layers.push_back(index);
     return layers;
+  }
+
+  absl::StatusOr<std::set<std::string>> ShardsOfLayer(int64_t index) const {
+    MOE_RETURN_IF_ERROR(CheckIndex(index));
+    MOE_RETURN_IF_ERROR(config_.RowFor(index).status());
+    return ShardsOf({*shards_, places_.at(index)}, config_.names());
   }
 
  private:
@@ -186,6 +203,21 @@ absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     auto checkpoint = std::make_unique<pretrained::Checkpoint>();
     MOE_RETURN_IF_ERROR(checkpoint->Open(pretrained::FolderOf(path)));
     return checkpoint;
+  });
+}
+
+absl::Status CheckModelConfig(const std::filesystem::path& folder) {
+  return CatchFailures(
+      [&] { return pretrained::Checkpoint().ReadConfig(folder); });
+}
+
+absl::StatusOr<std::set<std::string>> ShardsOfLayer(
+    const std::filesystem::path& folder, std::optional<int64_t> index) {
+  return CatchFailures([&]() -> absl::StatusOr<std::set<std::string>> {
+    pretrained::Checkpoint checkpoint;
+    MOE_RETURN_IF_ERROR(checkpoint.Open(folder));
+    return checkpoint.ShardsOfLayer(
+        index.value_or(checkpoint.Layers().front()));
   });
 }
 

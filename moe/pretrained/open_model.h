@@ -7,8 +7,12 @@
 #ifndef MOE_PRETRAINED_OPEN_MODEL_H_
 #define MOE_PRETRAINED_OPEN_MODEL_H_
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -21,6 +25,14 @@ namespace moe {
 // cache.
 absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     const std::filesystem::path& path);
+
+// For fetching a Hugging Face folder in steps. The first reads config.json
+// alone, and refuses a family or a way of quantising that cannot be opened.
+absl::Status CheckModelConfig(const std::filesystem::path& folder);
+// The second also reads the index, and names the shards that a layer needs; by
+// default the first MoE layer.
+absl::StatusOr<std::set<std::string>> ShardsOfLayer(
+    const std::filesystem::path& folder, std::optional<int64_t> index);
 
 // The files that opening `path` may read, some of which need not exist.
 std::vector<std::filesystem::path> FilesOfModel(

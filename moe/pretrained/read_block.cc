@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,6 +29,16 @@ std::string SelectionBiasName(const Block& block, const Json::Value& names) {
       {{names["selection_bias"].asString(), "e_score_correction_bias",
         "gate.e_score_correction_bias",
         "gate.moe_statics.e_score_correction_bias"}});
+}
+
+// Where the layer's tensors are, and no others.
+std::vector<std::string> Scopes(const Block& block, const Json::Value& names) {
+  std::vector<std::string> scopes = {""};
+  if (block.place().block.empty()) scopes = {"router.", "gate.", "experts."};
+  for (const char* role : {"shared", "selection_bias"}) {
+    if (names.isMember(role)) scopes.push_back(names[role].asString());
+  }
+  return scopes;
 }
 
 // Names the plainest of our routers that has the options that are in use.
@@ -71,7 +82,7 @@ class BlockReader {
     MOE_RETURN_IF_ERROR(ReadRouter());
     MOE_RETURN_IF_ERROR(ReadRouted());
     MOE_RETURN_IF_ERROR(ReadShared());
-    for (const std::string& prefix : Scopes()) {
+    for (const std::string& prefix : Scopes(block_, names_)) {
       MOE_RETURN_IF_ERROR(block_.CheckAllTaken(prefix, model_.family()));
     }
     absl::StatusOr<StoredLayer> layer = Assemble();
@@ -189,7 +200,8 @@ class BlockReader {
         model_.Count(
             size == "count" ? "n_shared_experts" : "shared_intermediate_size",
             layer_));
-    if (given) return *given * (size == "count" ? width_ : 1);
+    if (given && size != "stored")
+      return *given * (size == "count" ? width_ : 1);
     return network.IsIn(block_) ? network.StoredWidth(block_) : 0;
   }
 
@@ -216,12 +228,6 @@ class BlockReader {
     for (const char* name : {"experts.down", "shared_experts.down"}) {
       for (Piece& piece : sources_[name]) piece.matrix.factor = 0.5;
     }
-  }
-
-  // Where every tensor must have been taken.
-  std::vector<std::string> Scopes() const {
-    if (block_.place().block.empty()) return {"router.", "experts."};
-    return {"", Name("shared")};
   }
 
   void ChooseFormat(const std::string& branch) {
@@ -309,6 +315,13 @@ bool IsSparse(const Block& block, const Json::Value& names) {
          (block.place().block == names["block"].asString() &&
           Network::Routed(block, names["experts"].asString(), {.count = 1})
               .IsIn(block));
+}
+
+std::set<std::string> ShardsOf(const Block& block, const Json::Value& names) {
+  std::set<std::string> files;
+  for (const std::string& prefix : Scopes(block, names))
+    files.merge(block.ShardsUnder(prefix));
+  return files;
 }
 
 absl::StatusOr<StoredLayer> ReadBlock(const ModelConfig& model,

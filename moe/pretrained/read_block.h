@@ -4,6 +4,8 @@
 #define MOE_PRETRAINED_READ_BLOCK_H_
 
 #include <cstdint>
+#include <set>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "json/value.h"
@@ -16,6 +18,9 @@ namespace moe::pretrained {
 
 // Whether the block has a router or routed experts. `names` is the family's.
 bool IsSparse(const Block& block, const Json::Value& names);
+
+// The files that ReadBlock may open.
+std::set<std::string> ShardsOf(const Block& block, const Json::Value& names);
 
 absl::StatusOr<StoredLayer> ReadBlock(const ModelConfig& model,
                                       const Schemes& schemes, int64_t layer,

@@ -108,8 +108,19 @@ absl::StatusOr<Schemes> Schemes::FromConfig(const Json::Value& quantization) {
   }
   if (!quantization.isObject()) return Invalid("must be an object");
   const Json::Value& method = quantization["quant_method"];
-  MOE_RETURN_IF_ERROR(CheckAmong(
-      "quant_method", method, {"fp8", "mxfp8", "mxfp4", "compressed-tensors"}));
+  if (method.isNull() && quantization.isMember("bits")) {
+    return absl::UnimplementedError(
+        "MLX's quantised weights are not supported; use the original model");
+  }
+  MOE_RETURN_IF_ERROR(
+      CheckAmong("quant_method", method,
+                 {"fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"}));
+  if (method == "modelopt") {
+    // Its FP8 has one scale for a matrix, which needs no tile.
+    MOE_RETURN_IF_ERROR(CheckAmong("quant_algo", quantization["quant_algo"],
+                                   {"FP8", "MIXED_PRECISION"}));
+    return schemes;
+  }
   const Json::Value& block = quantization["weight_block_size"];
   if (method == "compressed-tensors") {
     MOE_RETURN_IF_ERROR(schemes.ReadCompressedTensors(quantization));
@@ -126,10 +137,10 @@ absl::StatusOr<Schemes> Schemes::FromConfig(const Json::Value& quantization) {
 }
 
 absl::Status Schemes::ReadCompressedTensors(const Json::Value& quantization) {
-  MOE_RETURN_IF_ERROR(
-      CheckAmong("format", quantization["format"],
-                 {"pack-quantized", "float-quantized", "naive-quantized",
-                  "mxfp4-pack-quantized", "mixed-precision"}));
+  MOE_RETURN_IF_ERROR(CheckAmong(
+      "format", quantization["format"],
+      {"pack-quantized", "float-quantized", "naive-quantized",
+       "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"}));
   if (!quantization["transform_config"].empty()) {
     return absl::UnimplementedError("transform_config is not supported");
   }
@@ -201,7 +212,12 @@ absl::Status Schemes::TakeScales(Block& block, const std::string& name,
     scales.cols = CeilDiv(shape.cols, matrix.tile.cols);
     return scales.tensor.ExpectShape(Stacked(shape, scales.rows, scales.cols));
   };
-  if (matrix.encoding == Encoding::kE2M1) return fits(kMxTile);
+  if (matrix.encoding == Encoding::kE2M1) {
+    return scales.tensor.type == ElementType::kF8E4M3
+               ? scales.tensor.Error(
+                     "is a scale of NVFP4, which is not supported")
+               : fits(kMxTile);
+  }
   for (const Tile tile : tiles_) {
     if (fits(tile).ok()) return absl::OkStatus();
   }

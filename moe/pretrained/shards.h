@@ -32,6 +32,10 @@ class Shards {
   explicit Shards(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   bool Has(std::string_view name) const { return shard_of_.contains(name); }
+  // The file that holds one of those.
+  const std::string& ShardOf(std::string_view name) const {
+    return shard_of_.find(name)->second;
+  }
   // The names that start with `prefix`, sorted.
   std::vector<std::string_view> Under(std::string_view prefix) const;
 

@@ -4,109 +4,28 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <numeric>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
-#include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/pretrained/open_model.h"
 #include "tests/io/files.h"
 #include "tests/kit/matchers.h"
+#include "tests/pretrained/model.h"
 
 namespace moe {
 namespace {
 
-namespace fs = std::filesystem;
-using files::RawTensor;
-using files::RawTensors;
 using ::testing::ElementsAre;
 
 constexpr char kLfsPointer[] =
     "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n";
 
-fs::path CasePath(const std::string& name) {
-  return "tests/pretrained/cases/" + name;
-}
-
-absl::StatusOr<MoELayer> Load(const fs::path& path, int64_t index = 1) {
-  MOE_ASSIGN_OR_RETURN(const auto model, OpenModel(path));
-  MOE_ASSIGN_OR_RETURN(const StoredLayer stored, model->Layer(index));
-  return stored.Load();
-}
-
-// Differs if the config or any value does.
-std::string Fingerprint(const absl::StatusOr<MoELayer>& layer) {
-  if (!layer.ok()) return layer.status().ToString();
-  std::string values;
-  for (int64_t i = 0; i < layer->parameters().size(); ++i) {
-    values += RawTensor::Floats({}, layer->parameters()[i].ToFloats()).bytes;
-  }
-  return absl::StrCat(ToJsonText(layer->config().ToJson()),
-                      std::hash<std::string>()(values));
-}
-
 RawTensor Counting(const Shape& shape) {
   std::vector<float> values(StoredTensor{.shape = shape}.size());
   std::iota(values.begin(), values.end(), 0.0F);
   return RawTensor::Floats(shape, values);
-}
-
-struct Model {
-  explicit Model(const std::string& name)
-      : original(CasePath(name)),
-        config(ReadJsonFile(original / "config.json").value()),
-        tensors(files::ReadTensors(original / "model.safetensors")) {}
-
-  fs::path Save() const {
-    fs::path folder = files::NewFolder();
-    files::Write(folder / "config.json", ToJsonText(config));
-    files::WriteTensors(folder / "model.safetensors", tensors);
-    return folder;
-  }
-
-  // A shard "model-<layer>.safetensors" for each of layers 1 and 2.
-  fs::path SaveSharded() {
-    config["num_hidden_layers"] = 3;
-    fs::path folder = Save();
-    fs::remove(folder / "model.safetensors");
-    Json::Value index;
-    for (const std::string layer : {"1", "2"}) {
-      const RawTensors shard = Renamed("layers.1", "layers." + layer);
-      const std::string file = "model-" + layer + ".safetensors";
-      files::WriteTensors(folder / file, shard);
-      for (const auto& [name, tensor] : shard) index["weight_map"][name] = file;
-    }
-    files::Write(folder / "model.safetensors.index.json", ToJsonText(index));
-    return folder;
-  }
-
-  RawTensors Renamed(const std::string& from, const std::string& to) const {
-    RawTensors renamed;
-    for (const auto& [name, tensor] : tensors)
-      renamed[absl::StrReplaceAll(name, {{from, to}})] = tensor;
-    return renamed;
-  }
-
-  void ExpectUnchanged(const fs::path& path, int64_t index = 1) const {
-    EXPECT_EQ(Fingerprint(Load(path, index)), Fingerprint(Load(original)));
-  }
-
-  fs::path original;
-  Json::Value config;
-  RawTensors tensors;
-};
-
-absl::StatusOr<MoELayer> LoadWith(const std::string& name,
-                                  const std::string& key,
-                                  const std::string& value) {
-  Model model(name);
-  model.config[key] = ParseJson(value).value();
-  return Load(model.Save());
 }
 
 TEST(Folders, TheHuggingFaceCacheAndAnyOfItsPaths) {
@@ -150,6 +69,23 @@ TEST(Folders, OnlyTheNeededShardsMatter) {
                  "layer 0 is not an MoE layer; the MoE layers are 1-2");
   fs::remove(folder / "model.safetensors.index.json");
   model.ExpectUnchanged(folder, 2);
+}
+
+TEST(Folders, TheIndexAloneSaysWhichShardsALayerNeeds) {
+  for (const char* name : {"granitemoeshared", "kolibri1", "gemma4"}) {
+    const Model model(name);
+    const fs::path folder = model.Save();
+    fs::remove(folder / "model.safetensors");
+    Json::Value index;
+    index["weight_map"]["model.layers.1.self_attn.q_proj.weight"] = "attention";
+    std::vector<std::string> needed;
+    for (const auto& [tensor, unused] : model.tensors)
+      index["weight_map"][tensor] = needed.emplace_back("for " + tensor);
+    files::Write(folder / "model.safetensors.index.json", ToJsonText(index));
+    EXPECT_THAT(ShardsOfLayer(folder, {}).value(),
+                testing::ElementsAreArray(needed));
+    EXPECT_REFUSED(ShardsOfLayer(folder, 0), "the MoE layers are 1");
+  }
 }
 
 TEST(Folders, SayWhatIsThereInstead) {
@@ -211,105 +147,6 @@ TEST(Folders, ADecodersLayersFollowTheEncoders) {
   model.ExpectUnchanged(model.Save(), 3);
 }
 
-TEST(Configs, AsPythonAndEditorsWriteThem) {
-  Model model("deepseek_v3");
-  model.config["num_local_experts"] =
-      std::exchange(model.config["n_routed_experts"], {});
-  model.config["moe_topk"] = 3.0;
-  model.config["quantization_config"] = Json::nullValue;
-  model.config["model_type"] = "kimi_k2";
-  const std::string text =
-      "\xEF\xBB\xBF{\"model_type\": \"kimi_k25\", \"hidden_size\": 7,\r\n"
-      "\"limit\": [0.0, Infinity], \"text_config\": " +
-      ToJsonText(model.config) + "}";
-  const fs::path folder = model.Save();
-  files::Write(folder / "config.json", text);
-  model.ExpectUnchanged(folder);
-}
-
-TEST(Configs, SizesThatAreLeftOutComeFromTheTensors) {
-  for (const char* name : {"qwen2_moe", "deepseek_v2", "gpt_oss",
-                           "granitemoeshared", "gpt_oss-mxfp4"}) {
-    Model model(name);
-    for (const char* key :
-         {"hidden_size", "num_experts", "num_local_experts", "n_routed_experts",
-          "intermediate_size", "moe_intermediate_size", "n_shared_experts",
-          "shared_expert_intermediate_size", "shared_intermediate_size"}) {
-      model.config.removeMember(key);
-    }
-    model.ExpectUnchanged(model.Save());
-  }
-}
-
-TEST(Configs, NullTurnsAnOptionOff) {
-  EXPECT_EQ(
-      LoadWith("deepseek_v3", "n_group", "null").value().config().router.type,
-      "sigmoid_aux_free");
-  EXPECT_FALSE(LoadWith("deepseek_v3", "norm_topk_prob", "null")
-                   .value()
-                   .router()
-                   .gating()
-                   .normalize);
-  EXPECT_EQ(LoadWith("mimo_v2_flash", "routed_scaling_factor", "null")
-                .value()
-                .router()
-                .gating()
-                .scale,
-            1);
-  for (const char* none : {"null", "0", "Infinity"}) {
-    EXPECT_FALSE(LoadWith("hy_v4", "swiglu_limit", none)
-                     .value()
-                     .config()
-                     .experts.options.isMember("up_limit"));
-  }
-  Model dbrx("dbrx");
-  dbrx.config["ffn_config"]["moe_normalize_expert_weights"] = Json::nullValue;
-  EXPECT_FALSE(Load(dbrx.Save()).value().router().gating().normalize);
-}
-
-TEST(Configs, ALayerMayHaveItsOwnValues) {
-  EXPECT_EQ(LoadWith("mixtral", "per_layer_config",
-                     R"({"01": {"num_experts_per_tok": 5}})")
-                .value()
-                .top_k(),
-            5);
-  EXPECT_REFUSED(LoadWith("hunyuan_v1_moe", "moe_topk", "[2]"),
-                 "must have a value for layer 1");
-}
-
-TEST(Configs, AnUnknownValueIsNamed) {
-  const std::string cases[][3] = {
-      {"model_type", R"("deepseek_v9")", "unknown model_type \"deepseek_v9\""},
-      {"model_type", R"("inkling_text")",
-       "the family inkling is not supported"},
-      {"model_type", "null", "has no model_type"},
-      {"hidden_act", R"("gelu")", "hidden_act: unknown activation \"gelu\""},
-      {"scoring_func", R"("softmax")",
-       "scoring_func of deepseek_v3: unknown value \"softmax\""},
-      {"topk_method", R"("greedy")", "topk_method"},
-      {"norm_topk_prob", R"("yes")", "norm_topk_prob is \"yes\""},
-      {"routed_scaling_factor", "NaN", "routed_scaling_factor is NaN"},
-      {"num_experts_per_tok", "0", "num_experts_per_tok is 0"},
-      {"num_experts_per_tok", "9", "top_k is 9"},
-      {"n_group", "3", "must divide the 8 experts"},
-      {"num_experts", "7",
-       "n_routed_experts is 8, but must agree with num_experts"},
-      {"n_routed_experts", "0", "config.json has no experts"},
-      {"hidden_size", "-1", "hidden_size is -1"},
-      {"hidden_size", "25", "has shape [8, 24], but must be [8, 25]"},
-      {"n_shared_experts", "0",
-       "shared_experts.down_proj.weight\" is in the MoE block"},
-      {"quantization_config", R"({"quant_method": "awq"})",
-       "quant_method is \"awq\""},
-      {"quantization_config",
-       R"({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"})",
-       "format is \"nvfp4-pack-quantized\""},
-  };
-  for (const auto& [key, value, message] : cases) {
-    EXPECT_REFUSED(LoadWith("deepseek_v3", key, value), message);
-  }
-}
-
 // Whichever tensor is missing, misshapen or stray, the error has its name.
 TEST(Tensors, NoneGoesUnchecked) {
   for (const char* name :
@@ -343,6 +180,14 @@ TEST(Tensors, MayHaveTheNamesThatTransformersUsesInMemory) {
   model.tensors = model.Renamed("block_sparse_moe", "mlp");
   model.tensors = model.Renamed("mlp.e_score", "mlp.gate.e_score");
   model.ExpectUnchanged(model.Save());
+}
+
+TEST(Tensors, Nvfp4IsRefusedByNameWhateverTheConfigCallsIt) {
+  Model model("deepseek_v4-fp4");
+  for (auto& [name, tensor] : model.tensors) {
+    if (name.ends_with(".scale")) tensor.type = ElementType::kF8E4M3;
+  }
+  EXPECT_REFUSED(Load(model.Save()), "NVFP4");
 }
 
 TEST(Tensors, MixedTypesAreWidenedNotRounded) {

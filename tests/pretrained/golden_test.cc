@@ -110,8 +110,9 @@ INSTANTIATE_TEST_SUITE_P(Cases, Golden,
                          });
 
 TEST(OwnCases, CoverEveryFamily) {
-  // These two are other names for deepseek_v3 and step3p7.
-  std::set<std::string> covered = {"kimi_k2", "step3p7"};
+  // These are other names for families that have a case.
+  std::set<std::string> covered = {"bailing_moe", "kimi_k2", "minimax_text_01",
+                                   "step3p7"};
   for (const std::string& name : CaseNames(kOwnCases)) {
     covered.insert(
         OpenModel(fs::path(kOwnCases) / name).value()->Description());

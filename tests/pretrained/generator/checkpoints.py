@@ -39,11 +39,13 @@ def text_sizes(v: Variant) -> Options:
             "routed_scaling_factor route_scale router_scaling_factor": v.scale,
             "moe_routed_scaling_factor moe_router_scaling_factor": v.scale,
             "swiglu_limit": v.clamp,
+            "swiglu_alpha": v.pick(1.702, 1.2),
             "first_k_dense_replace num_dense_layers": 1,
             "vocab_size vocab_size_per_layer_input": VOCAB,
             "pad_token_id bos_token_id eos_token_id": 0,
             "num_attention_heads num_key_value_heads num_heads n_heads o_groups index_n_heads": 2,
             "linear_num_key_heads linear_num_value_heads linear_num_heads": 2,
+            "index_num_heads": 1,
             "q_lora_rank kv_lora_rank o_lora_rank": 16,
             "ffn_hidden_size intermediate_size_mlp dense_intermediate_size": 32,
         }
@@ -75,6 +77,10 @@ def small_tower(config: PreTrainedConfig) -> Options:
 def small_config(
     config_class: type[PreTrainedConfig], family: Family, v: Variant
 ) -> PreTrainedConfig:
+    if "thinker_config" in config_class.sub_configs:
+        inner = dataclasses.replace(family, outer=lambda v: {})
+        thinker = small_config(type(config_class().thinker_config), inner, v)
+        return config_class(thinker_config=thinker.to_dict(), **family.outer(v))
     if "text_config" not in config_class.sub_configs:
         return config_class(
             **fields_of(config_class, text_sizes(v)) | family.options(v) | family.outer(v)
@@ -93,7 +99,7 @@ def small_config(
     return config_class(**{"text_config": text} | towers | family.outer(v))
 
 
-TOWER = re.compile(r"vis(ion|ual)|audio|qwen2_model|sam_model")
+TOWER = re.compile(r"vis(ion|ual)|vit\.|audio|qwen2_model|sam_model")
 
 
 def find_layer(model: nn.Module, family: Family, v: Variant) -> nn.Module:

@@ -88,17 +88,19 @@ def routing_from_expert_args(args: tuple[Any, ...], out: Any, module: nn.Module)
     return args[1], args[2]
 
 
+def routing_from_router_output(args: tuple[Any, ...], out: Any, module: nn.Module) -> Routing:
+    return out[2], out[1]
+
+
 def routing_from_one_hot(args: tuple[Any, ...], out: Any, module: nn.Module) -> Routing:
-    return args[1].argmax(-1), args[2]
+    """A token that was dropped has expert -1, at weight 0."""
+    kept = args[1].sum(-1)
+    return torch.where(kept > 0, args[1].argmax(-1), -1), args[2] * kept
 
 
 def routing_from_dense_scores(args: tuple[Any, ...], out: Any, module: nn.Module) -> Routing:
     weights, chosen = out[0].topk(module.top_k)
     return chosen, weights
-
-
-def routing_from_logits_arg(args: tuple[Any, ...], out: Any, module: nn.Module) -> Routing:
-    return module.route_tokens_to_experts(args[1])
 
 
 def routing_from_sorted_gates(args: tuple[Any, ...], out: Any, module: nn.Module) -> Routing:
@@ -150,6 +152,29 @@ def sparse_after_first(v: Variant) -> Options:
     return {"mlp_layer_types": ["dense"] + ["sparse"] * v.layer}
 
 
+def other_activation(v: Variant) -> Options:
+    """Some families apply it to their shared experts alone."""
+    return {"hidden_act": v.pick("silu", "gelu_pytorch_tanh")}
+
+
+def limits_by_layer(routed: str, shared: str) -> Callable[[Variant], Options]:
+    return lambda v: (
+        sparse_after_first(v)
+        | {routed: [0.0] * v.layer + [v.clamp], shared: [0.0] * v.layer + [v.clamp + 0.5]}
+    )
+
+
+def kolibri(model: str, **options: Any) -> Family:
+    return Family(
+        model, lambda v: renormalise(False)(v) | options, stored="mlp|moe", bias=(0.0, 1.0)
+    )
+
+
+def dots3_towers(v: Variant) -> Options:
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 8, "adapter_out_dim": v.hidden}
+    return {"vision_config": sizes | {"pyramid_num_routed": [0]}, "audio_config": sizes}
+
+
 def deepseek_v2_options(v: Variant) -> Options:
     return {"topk_method": v.pick("group_limited_greedy", "greedy"), "n_shared_experts": 2}
 
@@ -180,11 +205,14 @@ def deepseek_v4(last: str) -> Family:
 
 FAMILIES: dict[str, Family] = {
     "afmoe": Family("AfmoeForCausalLM", router="router.gate.weight"),
-    "aria": Family(
-        "AriaForConditionalGeneration", router="router.weight", routing=routing_from_logits_arg
-    ),
+    "aria": Family("AriaForConditionalGeneration", other_activation, router="router.weight"),
     # A positive bias keeps its 0 group mask out of the top-k, where the masked experts would tie.
     "axk2": Family("AXK2ForCausalLM", bias=(0.4, 0.15)),
+    "bailing_hybrid": Family(
+        "BailingHybridForCausalLM",
+        limits_by_layer("expert_swiglu_limit_list", "share_expert_swiglu_limit_list"),
+    ),
+    "beam": Family("BeamForCausalLM", sparse_after_first, late_scale=lambda v: v.scale),
     "cohere2_moe": Family(
         "Cohere2MoeForCausalLM",
         lambda v: {
@@ -217,10 +245,19 @@ FAMILIES: dict[str, Family] = {
     "deepseek_v32": Family("DeepseekV32ForCausalLM", renormalise(True)),
     "deepseek_v4": deepseek_v4("moe"),
     "deepseek_v4_hash": deepseek_v4("hash_moe"),
+    "diffusion_gemma": gemma(
+        "DiffusionGemmaForBlockDiffusion", layer_path=r"decoder\.layers\.{layer}"
+    ),
     "dots1": Family("Dots1ForCausalLM", renormalise(True)),
+    "dots3_note": Family(
+        "Dots3NoteForConditionalGeneration",
+        lambda v: {"shared_experts_intermediate_size": v.shared_inter, "n_shared_experts": 2},
+        outer=dots3_towers,
+    ),
     "ernie4_5_moe": Family("Ernie4_5_MoeForCausalLM", bias=SOFTMAX_BIAS),
     "exaone_moe": Family("ExaoneMoeForCausalLM"),
     "flex_olmo": Family("FlexOlmoForCausalLM", renormalise(False)),
+    "flint": Family("FlintForCausalLM", lambda v: renormalise(True)(v) | {"mlp_only_layers": [0]}),
     "gemma4": gemma(
         "Gemma4ForConditionalGeneration",
         options=lambda v: {"enable_moe_block": True},
@@ -229,7 +266,9 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe": Family("Glm4MoeForCausalLM", lambda v: v.pick({"n_group": 1, "topk_group": 1}, {})),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM"),
     "glm4v_moe": Family("Glm4vMoeForConditionalGeneration"),
-    "glm5_next": Family("Glm5NextForConditionalGeneration", sparse_after_first),
+    "glm5_next": Family(
+        "Glm5NextForConditionalGeneration", lambda v: sparse_after_first(v) | other_activation(v)
+    ),
     "glm_moe_dsa": Family("GlmMoeDsaForCausalLM"),
     "gpt_oss": Family("GptOssForCausalLM", router="router.weight", gain=4.0),
     "granitemoe": granite("GraniteMoeForCausalLM", shared=False),
@@ -246,7 +285,8 @@ FAMILIES: dict[str, Family] = {
     ),
     "hy_v3": Family("HYV3ForCausalLM"),
     # Converting would give the shared expert's gate_proj a name meant for the attention gate.
-    "hy_v4": Family("HYV4ForCausalLM", layout=lambda v: "fused"),
+    "hy_v4": Family("HYV4ForCausalLM", other_activation, layout=lambda v: "fused"),
+    "hy_v4_vl": Family("HYV4VLForConditionalGeneration", layout=lambda v: "fused"),
     "jamba": Family(
         "JambaForCausalLM",
         lambda v: {"use_mamba_kernels": False},
@@ -261,11 +301,14 @@ FAMILIES: dict[str, Family] = {
         routing=routing_from_sorted_gates,
     ),
     "kimi_linear": mixtral_like("KimiLinearForCausalLM"),
+    "kolibri1": kolibri("Kolibri1ForCausalLM"),
+    "kolibri1_1": kolibri("Kolibri1_1ForCausalLM", mlp_only_layers=[0]),
     "laguna": Family(
         "LagunaForCausalLM",
         lambda v: {"moe_router_logit_softcapping": v.pick(3.0, 0.0)},
         late_scale=lambda v: v.scale,
     ),
+    "lara_mini": Family("LaraMiniForCausalLM", renormalise(True)),
     "lfm2_moe": Family(
         "Lfm2MoeForCausalLM",
         lambda v: {
@@ -288,16 +331,24 @@ FAMILIES: dict[str, Family] = {
         "LongcatFlashForCausalLM",
         lambda v: {"zero_expert_num": v.top_k + 2, "num_hidden_layers": 2 * v.layers},
         router="router.classifier.weight",
+        tap="router",
+        routing=routing_from_router_output,
         bias=SOFTMAX_BIAS,
     ),
     "mellum": Family("MellumForCausalLM", renormalise(True), hub_keys=QWEN_KEYS),
     "mimo_v2_flash": Family("MiMoV2FlashForCausalLM"),
+    "minicpm5_moe": Family("MiniCPM5MoeForCausalLM", sparse_after_first),
     "minimax": mixtral_like("MiniMaxForCausalLM"),
     "minimax_m2": mixtral_like("MiniMaxM2ForCausalLM"),
     "minimax_m3_vl": mixtral_like(
         "MiniMaxM3SparseForConditionalGeneration", late_scale=lambda v: v.scale
     ),
     "mistral4": Family("Mistral4ForCausalLM", renormalise(True)),
+    "mistral_large4": Family(
+        "MistralLarge4ForConditionalGeneration",
+        sparse_after_first,
+        stored="gate|experts|shared_experts",
+    ),
     "mixtral": mixtral_like(
         "MixtralForCausalLM", options=lambda v: v.pick({"num_experts_per_tok": 2}, {})
     ),
@@ -329,6 +380,11 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", renormalise(True), hub_keys=QWEN_KEYS),
     "qwen3_next": Family("Qwen3NextForCausalLM", renormalise(True)),
+    "qwen3_omni_moe": Family(
+        "Qwen3OmniMoeForConditionalGeneration",
+        renormalise(True),
+        outer=lambda v: {"enable_audio_output": False},
+    ),
     "qwen3_vl_moe": Family(
         "Qwen3VLMoeForConditionalGeneration",
         hub_keys=QWEN_KEYS,
@@ -339,16 +395,14 @@ FAMILIES: dict[str, Family] = {
         lambda v: renormalise(True)(v) | {"layer_types": ["linear_attention"] * v.layers},
         layout=lambda v: v.pick("fused", "converted"),
     ),
+    "qwen4_moe": Family(
+        "Qwen4MoeForConditionalGeneration",
+        lambda v: renormalise(True)(v) | {"layer_types": ["linear_attention"] * v.layers},
+    ),
     "solar_open": Family("SolarOpenForCausalLM"),
     "step3p7": Family(
         "Step3p7ForConditionalGeneration",
-        lambda v: (
-            sparse_after_first(v)
-            | {
-                "swiglu_limits": [0.0] * v.layer + [v.clamp],
-                "swiglu_limits_shared": [0.0] * v.layer + [v.clamp + 0.5],
-            }
-        ),
+        limits_by_layer("swiglu_limits", "swiglu_limits_shared"),
         stored="moe|share_expert",
         late_scale=lambda v: v.scale,
         hub_keys={"n_routed_experts": "moe_num_experts", "num_experts_per_tok": "moe_top_k"},
@@ -360,9 +414,14 @@ FAMILIES: dict[str, Family] = {
             "num_sparse_encoder_layers": v.layers // 2,
             "num_sparse_decoder_layers": v.layers // 2,
             "router_bias": v.pick(False, True),
+            "expert_capacity": v.pick(64, 1),
         },
         layer_path=r"encoder\.block\.{layer}\.layer\.1",
         router="router.classifier.weight",
         routing=routing_from_one_hot,
+    ),
+    "unlimited_ocr": Family(
+        "UnlimitedOcrForConditionalGeneration",
+        lambda v: deepseek_v2_options(v) | sparse_after_first(v),
     ),
 }

@@ -27,12 +27,16 @@ from safetensors.torch import save_file
 
 # The families whose less common options no usual case has.
 ALTERNATE = [
+    "aria",
     "cohere2_moe",
     "dbrx",
     "deepseek_v2",
     "deepseek_v3",
+    "glm5_next",
     "gpt_oss",
     "hunyuan_v1_moe",
+    "hy_v4",
+    "kolibri1",
     "lfm2_moe",
     "llama4",
     "nemotron_h",
