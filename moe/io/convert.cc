@@ -20,9 +20,9 @@ struct ConvertingReader {
     const std::span<float> errors = scratch.Allocate<float>(cols);
     MOE_RETURN_IF_ERROR(ReadValues(from, read, range, values, scratch));
     Rounding rounding{.weights = std::ssize(values)};
+    to.EncodeRows(values, cols, words);
     for (int64_t i = 0; i < range.count; ++i, words += to.RowWords(cols)) {
       const std::span<const float> row = values.subspan(i * cols, cols);
-      to.Encode(row, words);
       to.Decode(words, errors);
       AddScaled(-1, DType::kF32, row.data(), errors);
       rounding.squared_weights += Dot(DType::kF32, row.data(), row);
@@ -66,6 +66,10 @@ absl::StatusOr<StoredLayer> Convert(
     if (found == nullptr) return Invalid("the layer has no ", spec.name);
     StoredParameter& parameter = converted.parameters.emplace_back(*found);
     if (parameter.spec.format == spec.format) continue;
+    if (!spec.format.can_encode()) {
+      return Invalid(spec.name, " is ", found->spec.format.name(),
+                     ", and nothing can be converted to ", spec.format.name());
+    }
     parameter = {spec, [source = *found, to = spec.format, report] {
                    return ConvertingReader{source.spec, to, source.open(),
                                            report};

@@ -45,11 +45,12 @@ absl::Status WriteRows(
   const ParameterSpec& spec = parameter.spec;
   const int64_t row_bytes =
       ShapeInFile(spec).back() * SizeOf(ElementTypeFor(spec.format));
-  const int64_t per_group = CeilDiv(spec.rows(), kRows);
-  const int64_t ranges = spec.groups() * per_group;
+  const int64_t ranges = spec.ranges();
   const int64_t batch = std::min(ranges, kRangesPerWorker * context.workers());
-  const auto rows_before = [&](int64_t range) {
-    return range / per_group * spec.rows() + range % per_group * kRows;
+  const auto rows_before = [&](int64_t index) {
+    if (index == ranges) return spec.groups() * spec.rows();
+    const RowRange range = spec.Range(index);
+    return range.group * spec.rows() + range.first;
   };
   const StoredParameter::Reader read = parameter.open();
   const Buffer staging(batch * std::min(kRows, spec.rows()) * row_bytes);
@@ -59,8 +60,7 @@ absl::Status WriteRows(
     MOE_RETURN_IF_ERROR(context.TryTasks(end - begin, [&](int64_t task,
                                                           int worker) {
       const int64_t row = rows_before(begin + task);
-      const RowRange range{row / spec.rows(), row % spec.rows(),
-                           rows_before(begin + task + 1) - row};
+      const RowRange range = spec.Range(begin + task);
       const Arena::Scope scope(scratch[worker]);
       const auto words =
           scratch[worker].Allocate<uint32_t>(range.count * spec.row_words());
@@ -93,11 +93,32 @@ StoredParameter OneExpert(const StoredParameter& all, int64_t i) {
   return one;
 }
 
+// The earliest that can hold the layer, so that more releases open the file.
+int64_t VersionFor(const StoredLayer& layer) {
+  // Version 2 gave int4's words more to say.
+  constexpr std::string_view kFirstFormats[] = {
+      "f32", "bf16", "f16", "int8", "fp8", "int4_grouped", "mxfp4"};
+  for (const StoredParameter& parameter : layer.parameters) {
+    if (std::ranges::count(kFirstFormats, parameter.spec.format.name()) == 0)
+      return 2;
+  }
+  for (const Json::Value* options :
+       {&layer.config.experts.options, &layer.config.shared_experts.options}) {
+    for (const std::string& key : options->getMemberNames()) {
+      if (key.ends_with(kOwnFormatSuffix)) return 2;
+    }
+  }
+  return 1;
+}
+
 void AddConfig(SafetensorsWriter& writer, int64_t index,
-               const LayerConfig& layer) {
-  Json::Value config = layer.ToJson();
+               const StoredLayer& layer) {
+  Json::Value config = layer.config.ToJson();
   config.removeMember("backend");
-  writer.SetMetadata(kVersionKey, absl::StrCat(kLayerFileVersion));
+  writer.ReplaceOnlyItsOwnKind(kVersionKey);
+  const int64_t version = VersionFor(layer);
+  if (version == kLayerFileVersion || !writer.metadata().contains(kVersionKey))
+    writer.SetMetadata(kVersionKey, absl::StrCat(version));
   writer.SetMetadata(absl::StrCat(PrefixOf(index), kConfig),
                      ToJsonText(config));
 }
@@ -139,14 +160,14 @@ absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
 
 void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer) {
-  AddConfig(writer, index, layer.config);
+  AddConfig(writer, index, layer);
   for (const StoredParameter& parameter : layer.parameters)
     AddWhole(writer, context, index, parameter);
 }
 
 void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer) {
-  AddConfig(writer.whole(), index, layer.config);
+  AddConfig(writer.whole(), index, layer);
   for (const StoredParameter& parameter : layer.parameters) {
     const ParameterSpec& spec = parameter.spec;
     if (spec.held.empty()) {
@@ -170,6 +191,11 @@ void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
 absl::Status SaveLayer(const MoELayer& layer,
                        const std::filesystem::path& path) {
   Context context = layer.NewContext();
+  return SaveLayer(context, layer, path);
+}
+
+absl::Status SaveLayer(Context& context, const MoELayer& layer,
+                       const std::filesystem::path& path) {
   GatheringWriter writer;
   AddLayer(writer, context, 0, StoredLayer::Of(layer));
   return writer.Write(path);

@@ -31,12 +31,15 @@
 namespace moe {
 
 // Files of this version and of all earlier ones open.
-inline constexpr int64_t kLayerFileVersion = 1;
+inline constexpr int64_t kLayerFileVersion = 2;
 
 // Declares a layer, under tensor names and metadata keys that start with
 // "layers.<index>.", which the caller's own must not. writer.Write() reads it
 // on the threads of `context`. The config's backend section describes a machine
 // rather than the layer, and is left out.
+//
+// Write() then refuses to replace a file that holds more: other layers, the
+// state of training, or a published model's tensors.
 void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer);
 
@@ -46,6 +49,9 @@ void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
 
 // A file of that one layer, as layer 0. Ranks call it together, and write the
 // file that one process would.
+absl::Status SaveLayer(Context& context, const MoELayer& layer,
+                       const std::filesystem::path& path);
+// The same on threads of its own.
 absl::Status SaveLayer(const MoELayer& layer,
                        const std::filesystem::path& path);
 

@@ -9,22 +9,15 @@
 namespace moe {
 
 ElementType ElementTypeFor(const Format& format) {
-  switch (format.type) {
-    case Format::Type::kF32:
-      return ElementType::kF32;
-    case Format::Type::kBF16:
-      return ElementType::kBF16;
-    case Format::Type::kF16:
-      return ElementType::kF16;
-    default:
-      return ElementType::kU32;
-  }
+  const std::optional<Scalar> scalar = format.scalar();
+  if (scalar == Scalar::kF32) return ElementType::kF32;
+  if (scalar == Scalar::kBF16) return ElementType::kBF16;
+  return scalar == Scalar::kF16 ? ElementType::kF16 : ElementType::kU32;
 }
 
 std::optional<Format> FormatFor(ElementType type) {
-  for (const Format::Type plain :
-       {Format::Type::kF32, Format::Type::kBF16, Format::Type::kF16}) {
-    if (ElementTypeFor({plain}) == type) return Format{plain};
+  for (const Scalar scalar : {Scalar::kF32, Scalar::kBF16, Scalar::kF16}) {
+    if (ElementTypeFor(Format::Of(scalar)) == type) return Format::Of(scalar);
   }
   return std::nullopt;
 }

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <string>
+#include <string_view>
+#include <system_error>
 #include <utility>
 
 #include "moe/base/status.h"
@@ -16,6 +19,10 @@ Json::Value ListOf(const Shape& numbers) {
   Json::Value list = Json::arrayValue;
   for (const int64_t number : numbers) list.append(number);
   return list;
+}
+
+std::string_view FirstPart(std::string_view name) {
+  return name.substr(0, name.find('.'));
 }
 
 }  // namespace
@@ -50,9 +57,36 @@ absl::StatusOr<std::string> SafetensorsWriter::Header() const {
          text;
 }
 
+absl::Status SafetensorsWriter::CheckNothingIsLost(
+    const std::filesystem::path& path) const {
+  std::error_code ignored;
+  if (mark_.empty() || !std::filesystem::is_regular_file(path, ignored))
+    return absl::OkStatus();
+  const absl::StatusOr<SafetensorsReader> old = SafetensorsReader::Open(path);
+  if (!old.ok()) return absl::OkStatus();
+  const auto refuse = [&](std::string_view lost) {
+    return Invalid(
+        path.string(), " holds \"", lost,
+        "\", which would be lost; choose another name, or delete it");
+  };
+  std::set<std::string_view> kept;
+  if (old->metadata().contains(mark_)) {
+    for (const auto& [key, value] : old->metadata()) {
+      if (!metadata_.contains(key)) return refuse(key);
+    }
+    for (const auto& [width, entry] : entries_)
+      kept.insert(FirstPart(entry.tensor.name));
+  }
+  for (const auto& [name, tensor] : old->tensors()) {
+    if (!kept.contains(FirstPart(name))) return refuse(name);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status SafetensorsWriter::Write(const std::filesystem::path& path) const {
   return CatchFailures([&]() -> absl::Status {
     MOE_ASSIGN_OR_RETURN(const std::string header, Header());
+    MOE_RETURN_IF_ERROR(CheckNothingIsLost(path));
     MOE_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
     MOE_RETURN_IF_ERROR(file.Write(header.data(), std::ssize(header)));
     for (const auto& [width, entry] : entries_) {

@@ -43,6 +43,16 @@ class SafetensorsWriter {
     metadata_[key] = std::move(value);
   }
 
+  const std::map<std::string, std::string>& metadata() const {
+    return metadata_;
+  }
+
+  // Makes Write() refuse to replace a safetensors file that lacks the metadata
+  // key `mark`, or that has a key, or a tensor's name up to its first dot,
+  // which the new file would not have. Such a file is not an older copy of this
+  // one.
+  void ReplaceOnlyItsOwnKind(std::string mark) { mark_ = std::move(mark); }
+
   // The same declarations always give the same bytes.
   absl::Status Write(const std::filesystem::path& path) const;
 
@@ -53,10 +63,12 @@ class SafetensorsWriter {
   };
 
   absl::StatusOr<std::string> Header() const;
+  absl::Status CheckNothingIsLost(const std::filesystem::path& path) const;
 
   // Wider types first, which aligns every tensor.
   std::multimap<int64_t, Entry, std::greater<>> entries_;
   std::map<std::string, std::string> metadata_;
+  std::string mark_;
 };
 
 }  // namespace moe

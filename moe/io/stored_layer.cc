@@ -19,6 +19,21 @@ bool BelongsToRouter(const ParameterSpec& spec) {
   return absl::StartsWith(spec.name, "router.");
 }
 
+// A format that was asked for by its name alone keeps the stored scale group.
+void KeepScaleGroup(const Format& stored, Format& wanted) {
+  if (wanted == Format::FromName(stored.name())) wanted = stored;
+}
+
+LayerConfig KeepingScaleGroups(const LayerConfig& stored, LayerConfig changed) {
+  KeepScaleGroup(stored.experts.weights, changed.experts.weights);
+  if (changed.shared_experts.weights) {
+    KeepScaleGroup(
+        stored.shared_experts.weights.value_or(stored.experts.weights),
+        *changed.shared_experts.weights);
+  }
+  return changed;
+}
+
 }  // namespace
 
 absl::Status ReadValues(const ParameterSpec& spec,
@@ -112,7 +127,7 @@ absl::StatusOr<MoELayer> StoredLayer::Load(
     const LayerConfig& changed, const Parallelism& parallelism) const {
   MOE_RETURN_IF_ERROR(parallelism.Report(CheckFits(changed)));
   return MoELayer::Create(
-      changed,
+      KeepingScaleGroups(config, changed),
       [&](Context& context, Parameter& parameter) {
         const StoredParameter* stored = Find(parameter.spec().name);
         return stored != nullptr

@@ -52,6 +52,7 @@ struct StoredLayer {
   // The same weights with another backend, format or router. A new router's own
   // parameters get their initial values, and the old one's are left out; any
   // other difference in the parameters is an error.
+  // The stored format, with the default `scale_group`, keeps the stored one.
   // On ranks, each reads only the experts that it is to hold.
   absl::StatusOr<MoELayer> Load(const LayerConfig& changed,
                                 const Parallelism& parallelism = {}) const;

@@ -139,25 +139,26 @@ Format Matrix::ExactFormat() const {
   if (encoding == Encoding::kFloats) {
     const Format stored = FormatFor(elements.tensor.type).value_or(Format());
     // Halving a small f16 would round it.
-    return factor != 1 && stored.type == Format::Type::kF16 ? Format() : stored;
+    return factor != 1 && stored.scalar() == Scalar::kF16 ? Format() : stored;
   }
   if (encoding == Encoding::kE2M1) {
     const bool mx = tile.cols == kMxfp4Group && factor == 1 &&
                     ScaleType(scales) == ElementType::kF8E8M0;
-    return mx ? Format{Format::Type::kMxfp4} : Format();
+    return mx ? *Format::FromName("mxfp4") : Format();
   }
   const std::optional<int> group = ScaleGroup(*this);
   if (!group || zero_points) return {};
-  return {encoding == Encoding::kE4M3 ? Format::Type::kFp8
-                                      : Format::Type::kInt4Grouped,
-          *group};
+  Format format =
+      *Format::FromName(encoding == Encoding::kE4M3 ? "fp8" : "int4_grouped");
+  format.scale_group = *group;
+  return format;
 }
 
 absl::Status Matrix::Read(Rows rows, const Format& format, uint32_t* words,
                           GridCache& cache, Arena& scratch) const {
   const int64_t row_words = format.RowWords(cols);
   if (encoding == Encoding::kFloats && factor == 1 &&
-      format == FormatFor(elements.tensor.type)) {
+      ElementTypeFor(format) == elements.tensor.type && !format.quantized()) {
     return elements.Read(rows, row_words * int64_t{sizeof *words}, words, cache,
                          scratch);
   }

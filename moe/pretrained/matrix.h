@@ -31,7 +31,8 @@ struct Matrix {
   // The smallest of our formats that holds these values exactly.
   Format ExactFormat() const;
 
-  // Stores rows as words of `format`, which is ExactFormat() or wider.
+  // Stores rows as words of `format`, which is ExactFormat(), perhaps with a
+  // `scale_group` that divides its own, or is wider.
   absl::Status Read(Rows rows, const Format& format, uint32_t* words,
                     GridCache& cache, Arena& scratch) const;
 

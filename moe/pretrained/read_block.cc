@@ -1,8 +1,10 @@
 #include "moe/pretrained/read_block.h"
 
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -230,21 +232,34 @@ class BlockReader {
     }
   }
 
-  void ChooseFormat(const std::string& branch) {
-    if (!config_.isMember(branch)) return;
+  // Of those of the branch's matrices that it has.
+  Format FormatOf(const std::string& branch,
+                  std::span<const char* const> names) const {
     std::vector<const Source*> matrices;
-    const auto add = [&](std::string_view name) {
+    for (const char* name : names) {
       const auto found = sources_.find(absl::StrCat(branch, ".", name));
       if (found != sources_.end()) matrices.push_back(&found->second);
-    };
-    for (const char* name : {"gate_up", "up", "down"}) add(name);
-    // Beside quantised experts, the latent projections are f32.
-    if (!ExactFormat(matrices).quantized()) {
-      for (const char* name : {"latent_down", "latent_up"}) add(name);
     }
-    const Format format = ExactFormat(matrices);
-    config_[branch]["weights"] = std::string(format.name());
-    config_[branch]["scale_group"] = format.scale_group;
+    return ExactFormat(matrices);
+  }
+
+  // The first matrix gives the section its format; `down` may have another.
+  void ChooseFormat(const std::string& branch) {
+    if (!config_.isMember(branch)) return;
+    Format first = FormatOf(branch, {{"gate_up", "up"}});
+    // Beside quantised experts, the latent projections are f32.
+    if (!first.quantized())
+      first = FormatOf(branch, {{"gate_up", "up", "latent_down", "latent_up"}});
+    const Format down = FormatOf(branch, {{"down"}});
+    Json::Value& section = config_[branch];
+    section["weights"] = std::string(first.name());
+    if (down.name() != first.name())
+      section[absl::StrCat("down", kOwnFormatSuffix)] =
+          std::string(down.name());
+    section["scale_group"] =
+        first.quantized() && down.quantized()
+            ? std::gcd(first.scale_group, down.scale_group)
+            : (down.quantized() ? down : first).scale_group;
   }
 
   absl::StatusOr<StoredLayer> Assemble() {

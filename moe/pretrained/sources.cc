@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -48,8 +49,9 @@ Format ExactFormat(const std::vector<const Source*>& sources) {
   for (const Source* source : sources) {
     for (const Piece& piece : *source) {
       const Format format = piece.matrix.ExactFormat();
-      if (common && *common != format) return {};
-      common = format;
+      if (!common) common = format;
+      if (common->name() != format.name()) return {};
+      common->scale_group = std::gcd(common->scale_group, format.scale_group);
     }
   }
   return common.value_or(Format());

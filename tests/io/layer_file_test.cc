@@ -87,6 +87,62 @@ TEST(LayerFile, KeepsEveryFormatBitForBitOnEveryBackend) {
   }
 }
 
+TEST(LayerFile, HasTheEarliestVersionThatHoldsItsLayers) {
+  const auto version = [](const std::vector<LayerConfig>& configs) {
+    Context context(1);
+    SafetensorsWriter writer;
+    std::deque<MoELayer> layers;
+    for (const LayerConfig& config : configs) {
+      layers.push_back(MoELayer::Create(config).value());
+      AddLayer(writer, context, std::ssize(layers),
+               StoredLayer::Of(layers.back()));
+    }
+    return writer.metadata().at("moekit.format_version");
+  };
+  LayerConfig mixed = Config("int8");
+  mixed.experts.options["down_weights"] = "bf16";
+  EXPECT_EQ(version({Config("int8"), Config("fp8")}), "1");
+  EXPECT_EQ(version({Config("int4"), Config("f32")}), "2");
+  EXPECT_EQ(version({Config("f32"), mixed}), "2");
+}
+
+TEST(LayerFile, NeverReplacesAFileThatHoldsMore) {
+  Context context(1);
+  const MoELayer layer = MoELayer::Create(Config("int8")).value();
+  const Trainer trainer =
+      Trainer::Create(MoELayer::Create(Config("f32")).value()).value();
+  const fs::path path = files::NewFolder() / "file";
+  const auto expect_kept = [&](const std::string& lost) {
+    const std::string before = files::Read(path);
+    EXPECT_REFUSED(SaveLayer(layer, path), "holds \"" + lost);
+    EXPECT_TRUE(files::Read(path) == before) << lost;
+    fs::remove(path);
+  };
+  ASSERT_OK(SaveLayer(trainer.layer(), path));
+  ASSERT_OK(SaveLayer(layer, path));
+  ASSERT_OK(SaveCheckpoint(context, trainer, path));
+  ASSERT_OK(SaveCheckpoint(context, trainer, path));
+  expect_kept("training.0");
+
+  CheckpointWriter two(context);
+  two.AddTrainer(trainer);
+  two.AddTrainer(trainer);
+  ASSERT_OK(two.Write(path));
+  EXPECT_REFUSED(SaveCheckpoint(context, trainer, path), "would be lost");
+  expect_kept("layers.1.config");
+
+  SafetensorsWriter annotated;
+  const std::vector<float> mine = {1};
+  AddLayer(annotated, context, 0, StoredLayer::Of(layer));
+  annotated.Add("mine", {1}, mine);
+  ASSERT_OK(annotated.Write(path));
+  expect_kept("mine");
+
+  files::WriteTensors(path, {{"layers.0.ffn.gate.weight",
+                              files::RawTensor::Floats({1}, mine)}});
+  expect_kept("layers.0.ffn");
+}
+
 TEST(LayerFile, StoresFloatsAsOrdinaryTensors) {
   const MoELayer layer = MoELayer::Create(Config("f16")).value();
   const fs::path path = Saved(layer);
@@ -181,8 +237,8 @@ TEST(LayerFile, RefusesWhatItCannotVouchFor) {
   using Tensors = files::RawTensors;
   EXPECT_REFUSED(
       OpenEdited(
-          [](Tensors&, Metadata& m) { m["moekit.format_version"] = "2"; }),
-      "has format version 2, but this moekit reads versions up to 1");
+          [](Tensors&, Metadata& m) { m["moekit.format_version"] = "3"; }),
+      "has format version 3, but this moekit reads versions up to 2");
   EXPECT_REFUSED(OpenEdited([](Tensors&, Metadata& m) { m.clear(); }),
                  "not a moekit file");
   EXPECT_REFUSED(

@@ -4,10 +4,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <numeric>
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "moe/config/json.h"
 #include "moe/pretrained/open_model.h"
 #include "tests/io/files.h"
@@ -207,6 +210,70 @@ TEST(Tensors, MixedTypesAreWidenedNotRounded) {
       expected);
 }
 
+// The values of every parameter, as `change` has the layer loaded.
+std::vector<std::vector<float>> ValuesWith(
+    const fs::path& path, const std::function<void(LayerConfig&)>& change) {
+  const StoredLayer stored = OpenModel(path).value()->Layer(1).value();
+  LayerConfig config = stored.config;
+  change(config);
+  const MoELayer layer = stored.Load(config).value();
+  std::vector<std::vector<float>> values;
+  for (int64_t i = 0; i < layer.parameters().size(); ++i)
+    values.push_back(layer.parameters()[i].ToFloats());
+  return values;
+}
+
+TEST(Formats, AskingForTheStoredOneKeepsEveryValue) {
+  for (const char* name :
+       {"deepseek_v3-int4", "deepseek_v3-fp8", "deepseek_v4-fp4",
+        "mixtral-fp8_rows", "gpt_oss-mxfp4", "deepseek_v3-alternate"}) {
+    const auto stored = ValuesWith(CasePath(name), [](LayerConfig&) {});
+    EXPECT_TRUE(stored == ValuesWith(CasePath(name),
+                                     [](LayerConfig& config) {
+                                       EXPECT_OK(config.SetWeights(
+                                           config.experts.weights.name()));
+                                     }))
+        << name;
+    // By name alone, which leaves out the scale group.
+    EXPECT_TRUE(stored ==
+                ValuesWith(CasePath(name),
+                           [](LayerConfig& config) {
+                             for (Format* format :
+                                  {&config.experts.weights,
+                                   &config.shared_experts.weights.emplace(
+                                       config.shared_experts.weights.value_or(
+                                           Format()))})
+                               *format = *Format::FromName(format->name());
+                           }))
+        << name;
+  }
+}
+
+TEST(Formats, EachMatrixKeepsItsOwn) {
+  Model model("deepseek_v3-int4");
+  const auto before = ValuesWith(model.original, [](LayerConfig&) {});
+  const std::vector<float> down = Load(model.original)
+                                      ->parameters()
+                                      .Find("experts.down")
+                                      .value()
+                                      ->ToFloats();
+  std::erase_if(model.tensors, [](const auto& entry) {
+    return absl::StrContains(entry.first, ".experts.") &&
+           absl::StrContains(entry.first, "down_proj");
+  });
+  for (int64_t expert = 0; expert < 4; ++expert) {
+    const auto first = down.begin() + expert * 96 * 64;
+    model.tensors[absl::StrCat("model.layers.1.mlp.experts.", expert,
+                               ".down_proj.weight")] =
+        RawTensor::Floats({96, 64}, {first, first + int64_t{96} * 64});
+  }
+  const fs::path folder = model.Save();
+  const ExpertsConfig experts = Load(folder)->config().experts;
+  EXPECT_EQ(experts.weights.name(), "int4_grouped");
+  EXPECT_EQ(experts.options["down_weights"], "f32");
+  EXPECT_TRUE(ValuesWith(folder, [](LayerConfig&) {}) == before);
+}
+
 // Several bands, odd edges, and threads that share each expert's matrix.
 TEST(Tensors, LargeTransposedAndInterleavedMatricesKeepEveryValue) {
   constexpr int64_t kWidth = 150;
@@ -265,7 +332,8 @@ TEST(Tensors, Fp8TilesAtTheEdgesMayBePartial) {
         RawTensor::Floats(down ? Shape{3, 2} : Shape{2, 3}, {1, 2, 3, 4, 5, 6});
   }
   const MoELayer layer = Load(model.Save()).value();
-  EXPECT_EQ(layer.config().experts.weights, (Format{Format::Type::kFp8, 40}));
+  EXPECT_EQ(layer.config().experts.weights.name(), "fp8");
+  EXPECT_EQ(layer.config().experts.weights.scale_group, 40);
   const std::vector<float> values =
       layer.parameters().Find("experts.gate_up").value()->ToFloats();
   for (size_t i = 0; i < values.size(); ++i) {

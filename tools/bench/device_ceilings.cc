@@ -54,8 +54,8 @@ void DeviceCeilings::SizeProduct(int64_t size) {
   Parameter& matrix = *matrix_.Add(backend_->NewMatrix(
       {.name = "ceiling",
        .shape = {size, size},
-       .format = {type_ == DType::kF32 ? Format::Type::kF32
-                                       : Format::Type::kBF16},
+       .format =
+           Format::Of(type_ == DType::kF32 ? Scalar::kF32 : Scalar::kBF16),
        .initial_deviation = 1}));
   matrix_.PlaceOn(context_.device());
   ThrowIfError(matrix.Initialize(context_.host(), RandomKey(1)));
