@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Checks that dependencies run one way:
-#   tools, tests, python -> //:moe -> routers | experts | backends | transports -> moe/
+#   tools, tests, python -> //:moe -> routers | experts | formats | backends | transports -> moe/
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
 status=0
-for folder in moe routers experts backends transports; do
+for folder in moe routers experts formats backends transports; do
+  [[ -d $folder ]] || continue
   allowed="//$folder/... + //moe/... + //tools/build/..."
   wrong=$(./bazelw query --noimplicit_deps --ui_event_filters=-info --noshow_progress \
     "deps(//$folder/..., 1) intersect //... except ($allowed)")
