@@ -18,7 +18,11 @@ EXTENSION = "_core.abi3.so"
 # Not the C and C++ runtimes: a process has only one of each, and Python has chosen them.
 CARRIED = ("libabsl_", "libhwy", "libjsoncpp")
 # The packages whose code is in the wheel, by environment.
-LICENSED = {"deps": ("eigen", "jsoncpp", "libabseil", "libhwy"), "python": ("nanobind",)}
+LICENSED = {
+    "cli": ("cli11",),
+    "deps": ("eigen", "jsoncpp", "libabseil", "libhwy"),
+    "python": ("nanobind",),
+}
 CUDA_LICENSED = {"cuda": ("cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cutlass")}
 # The first glibc whose systems have the C++ runtime of GCC 12. A test asks auditwheel.
 MANYLINUX = (2, 35)

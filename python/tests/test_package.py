@@ -43,7 +43,7 @@ def test_the_wheels_tag_is_true():
 def test_carries_the_licences_of_its_libraries():
     texts = [file for file in importlib.metadata.files("moekit") if "licenses" in file.parts]
     packages = {file.parts[2] for file in texts}
-    assert packages >= {"eigen", "jsoncpp", "libabseil", "libhwy", "nanobind"}
+    assert packages >= {"cli11", "eigen", "jsoncpp", "libabseil", "libhwy", "nanobind"}
     assert all("copyright" in file.read_text().lower() for file in texts)
 
 

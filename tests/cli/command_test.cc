@@ -85,7 +85,8 @@ TEST(Command, MistakesInTheArgumentsExitWith2) {
   ExpectFailure({"run", "--json"}, 2, "unknown flag \"--json\"");
   ExpectFailure({"run", "stray\nword"}, 2,
                 "unexpected argument \"stray\\nword\"");
-  ExpectFailure({"run", "--output"}, 2, "--output needs a value");
+  ExpectFailure({"run", "--output"}, 2, "--output: 1 required FILE missing");
+  ExpectFailure({"run", "--output", ""}, 2, "--output needs a value");
   ExpectFailure({"run", "--output", "--threads=1"}, 2,
                 "--output needs a value");
   ExpectFailure({"run", "--threads", "many"}, 2,
@@ -97,6 +98,16 @@ TEST(Command, MistakesInTheArgumentsExitWith2) {
   ExpectFailure({"run", "--weights", "x"}, 2, "bf16");
   ExpectFailure({"inspect"}, 2, "name one model");
   ExpectFailure({"quantize", kModel, "--weights", "int8"}, 2, "--output");
+}
+
+TEST(Command, ReadsFlagsAsPeopleWriteThem) {
+  // The last value counts, a leading zero is no octal, and "_" is "-".
+  EXPECT_THAT(Succeed({"run", "--threads", "2", "--threads=010"}),
+              HasSubstr("threads=10"));
+  EXPECT_THAT(Succeed({"bench", "--router_only", "--hot_share=0", "--json",
+                       "--tokens=3", "--seconds", "0"}),
+              HasSubstr("\"tokens\":3"));
+  EXPECT_THAT(Succeed({"inspect", "--json", kModel}), HasSubstr("d_model"));
 }
 
 TEST(Command, OtherFailuresExitWith1) {
@@ -237,6 +248,9 @@ TEST(Run, NamesWhatIsWrongWithTheInput) {
           [](auto& t) { t["grad_output"].shape = {24, 9}; });
   refused("\"mask\" has shape [1]",
           [](auto& t) { t["mask"] = RawTensor::Floats({1}, {1}); });
+  refused("all 0, as an additive mask may", [](auto& t) {
+    t["mask"] = RawTensor::Floats({9}, std::vector(9, 0.0F));
+  });
   refused("\"mask\" holds -inf", [](auto& t) {
     t["mask"] = RawTensor::Floats({9}, std::vector(9, -INFINITY));
   });
@@ -259,6 +273,23 @@ TEST(Run, NeverReplacesItsInputs) {
   ExpectFailure({"quantize", folder, "--weights=int8", "--output",
                  folder / "model.safetensors"},
                 2, "which is an input");
+}
+
+TEST(Command, ReplacesOnlyAFileOfTheKindThatItWrites) {
+  const fs::path layers = files::NewFolder() / "layers";
+  const fs::path shard = files::NewFolder() / "shard";
+  const fs::path results = Result({});
+  files::Write(shard, files::Read(fs::path(kModel) / "model.safetensors"));
+  const auto quantize = [](const fs::path& output) {
+    return Arguments{"quantize", kModel, "--weights=int8", "--output", output};
+  };
+  Succeed(quantize(layers));
+  for (const Arguments& arguments : {Arguments{"run", "--output", layers},
+                                     Arguments{"run", "--output", shard},
+                                     Arguments{"compare", "--report", layers},
+                                     quantize(shard), quantize(results)}) {
+    ExpectFailure(arguments, 2, "holds other tensors, which would be lost");
+  }
 }
 
 // The model, with its tensors in a shard of that name.

@@ -75,7 +75,7 @@ expect 1 "2 experts among 3 ranks" mpiexec -n 3 "$moe_mpi" run --config pair.jso
 expect 1 "part was not touched" mpiexec -n 2 "$moe_mpi" train --resume part --steps 20 --learning-rate 1e30
 expect 2 'did you mean "--config"' "$moe_mpi" -n 2 run --confg layer.json
 expect 1 "finds no other rank" env OMPI_COMM_WORLD_SIZE=2 "$moe_mpi" run
-expect 2 '-n is "0"' "$moe_mpi" -n 0 run
+expect 2 '-n is 0' "$moe_mpi" -n 0 run
 expect 2 'unknown command "quantize"' "$moe_mpi" -n 2 quantize
 expect 0 Usage "$moe_mpi" --help
 

@@ -77,6 +77,31 @@ same whole again
 expect 0 "Saved ./part" train --resume part --steps 23 --save ./part
 expect 0 Saved train "${small[@]}" --steps 1 --save "$(mktemp -p .)"
 
+# A run that gets worse without overflowing saves beside the good checkpoint, unless it recovers.
+expect 0 Saved train "${small[@]}" --steps 60 --save good.run
+cp good.run before
+expect 1 "good.run was not touched, and good-2.run holds step 66" \
+  train --resume good.run --steps 66 --learning-rate 0.5
+same good.run before
+expect 0 "67 to 68" train --resume good-2.run --steps 68 --learning-rate 0
+
+# Of two runs with one name, the second is refused; and a file that appears there is left alone.
+"$moe" train "${small[@]}" --steps 1000000000 --save taken >first 2>&1 &
+until grep -qs "held-out loss" first; do sleep 0.05; done
+ln -s . here
+expect 2 "another run is saving to here/taken" train "${small[@]}" --steps 1 --save here/taken
+cp before taken
+kill -TERM $!
+wait $! && fail "an interrupted run succeeded"
+same taken before
+expect 0 already train --resume taken-2 --steps 1
+
+# Any byte of a long text counts.
+seq 500000 >long
+expect 0 Saved train --text long --batch 1 --steps 1 --save on_long
+printf x | dd of=long bs=1 seek=2000001 conv=notrunc status=none
+expect 1 "has changed" train --resume on_long --steps 2
+
 # A checkpoint of the first release, with its built-in text.
 expect 0 "6 to 7" train --resume "$stored" --steps 7 --save upgraded
 

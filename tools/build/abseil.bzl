@@ -4,11 +4,6 @@
 ABSEIL = {
     "absl/base": {"no_destructor": ["no_destructor.h"]},
     "absl/cleanup": {"cleanup": ["cleanup.h"]},
-    "absl/flags": {
-        "commandlineflag": ["commandlineflag.h"],
-        "flag": ["declare.h", "flag.h"],
-        "reflection": ["reflection.h"],
-    },
     "absl/functional": {"function_ref": ["function_ref.h"]},
     "absl/status": {"status": ["status.h"], "statusor": ["statusor.h"]},
     "absl/strings": {
@@ -28,11 +23,8 @@ ABSEIL = {
     },
 }
 
-def abseil_labels(flags):
-    """Returns the labels of the flags library, or of everything else."""
-    return [
-        "@abseil-cpp//%s:%s" % (package, target)
-        for package, targets in ABSEIL.items()
-        if (package == "absl/flags") == flags
-        for target in targets
-    ]
+ABSEIL_LABELS = [
+    "@abseil-cpp//%s:%s" % (package, target)
+    for package, targets in ABSEIL.items()
+    for target in targets
+]

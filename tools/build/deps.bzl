@@ -70,6 +70,12 @@ def _nanobind_impl(ctx):
 
 _nanobind_repository = repository_rule(_nanobind_impl)
 
+def _cli11_impl(ctx):
+    ctx.symlink(_environment(ctx, "cli") + "/include/CLI", "include/CLI")
+    ctx.file("BUILD.bazel", _HEAD + _lib("cli11"))
+
+_cli11_repository = repository_rule(_cli11_impl)
+
 def _cuda_impl(ctx):
     prefix = _environment(ctx, "cuda")
     toolkit = prefix + "/targets/x86_64-linux"
@@ -138,6 +144,7 @@ def moe_prefix_deps():
         libs = ["libjsoncpp"],
         build = _lib("jsoncpp", "libjsoncpp.so*"),
     )
+    maybe(_cli11_repository, name = "cli11")
     maybe(_mpi_repository, name = "mpi")
     maybe(_nanobind_repository, name = "nanobind")
     maybe(_cuda_repository, name = "cuda")

@@ -5,15 +5,17 @@
 #include <cstdint>
 #include <cstdio>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/flags/flag.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "hwy/targets.h"
 #include "moe/base/memory.h"
 #include "moe/base/names.h"
@@ -22,29 +24,46 @@
 #include "tools/bench/device_workload.h"
 #include "tools/bench/measure.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
 #include "tools/cli/job.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/text.h"
-
-ABSL_FLAG(std::vector<std::string>, tokens,
-          std::vector<std::string>({"1", "8", "32", "128", "512"}),
-          "tokens in each batch to time");
-ABSL_FLAG(bool, backward, false, "time forward and backward");
-ABSL_FLAG(bool, train, false, "time forward, backward and an AdamW step");
-ABSL_FLAG(bool, router_only, false,
-          "time the step from logits to experts and weights");
-ABSL_FLAG(double, hot_share, 0,
-          "skew the load: send this share of the tokens to expert 0");
-ABSL_FLAG(std::string, simd, "",
-          "use this SIMD target instead of the best, such as avx2");
-ABSL_FLAG(double, seconds, 0.5, "least time to spend on each batch size");
 
 namespace moe::cli {
 namespace {
 
-absl::StatusOr<std::vector<int64_t>> ReadTokenCounts() {
+struct BenchFlags {
+  void AddTo(Parser& parser) {
+    parser.Add("--tokens", &tokens, "N,N,...",
+               "tokens in each batch to time (default: " + tokens + ")");
+    parser.AddSwitch("--backward", &backward, "time forward and backward");
+    parser.AddSwitch("--train", &train,
+                     "time forward, backward and an AdamW step");
+    parser.AddSwitch("--router-only", &router_only,
+                     "time the step from logits to experts and weights");
+    parser.Add("--hot-share", &hot_share, "SHARE",
+               "the share of the tokens to send to expert 0, to skew the load");
+    parser.Add("--simd", &simd, "TARGET",
+               "use this SIMD target instead of the best, such as avx2");
+    parser.Add("--seconds", &seconds, "S",
+               "the least time to spend on each batch size (default: 0.5)");
+    parser.AddSwitch("--json", &json, "print one JSON object a line");
+    layer.AddTo(parser);
+  }
+
+  std::string tokens = "1,8,32,128,512";
+  bool backward = false;
+  bool train = false;
+  bool router_only = false;
+  std::optional<double> hot_share = 0;
+  std::string simd;
+  std::optional<double> seconds = 0.5;
+  bool json = false;
+  LayerFlags layer;
+};
+
+absl::StatusOr<std::vector<int64_t>> ReadTokenCounts(std::string_view list) {
   std::vector<int64_t> counts;
-  for (const std::string& text : absl::GetFlag(FLAGS_tokens)) {
+  for (const std::string_view text : absl::StrSplit(list, ',')) {
     int32_t count = 0;
     if (!absl::SimpleAtoi(text, &count) || count < 1) {
       return UsageError(absl::StrCat(
@@ -53,7 +72,6 @@ absl::StatusOr<std::vector<int64_t>> ReadTokenCounts() {
     }
     counts.push_back(count);
   }
-  if (counts.empty()) return UsageError("--tokens is empty");
   return counts;
 }
 
@@ -70,17 +88,15 @@ absl::Status ChooseSimdTarget(const std::string& wanted) {
       "--simd: ", UnknownName("target for this CPU", wanted, names)));
 }
 
-absl::Status CheckFlags() {
+absl::Status CheckFlags(const BenchFlags& flags) {
   if (std::ranges::count(
-          std::array{absl::GetFlag(FLAGS_backward), absl::GetFlag(FLAGS_train),
-                     absl::GetFlag(FLAGS_router_only)},
-          true) > 1) {
+          std::array{flags.backward, flags.train, flags.router_only}, true) >
+      1) {
     return UsageError(
         "--backward, --train and --router-only exclude each other");
   }
-  MOE_RETURN_IF_ERROR(
-      CheckRange("--hot-share", absl::GetFlag(FLAGS_hot_share), 0, 1));
-  return CheckRange("--seconds", absl::GetFlag(FLAGS_seconds), 0, 3600);
+  MOE_RETURN_IF_ERROR(CheckRange("--hot-share", *flags.hot_share, 0, 1));
+  return CheckRange("--seconds", *flags.seconds, 0, 3600);
 }
 
 int RankCount() {
@@ -152,14 +168,13 @@ struct Rig {
 };
 
 absl::StatusOr<Rig> RigFor(Context& context, MoELayer layer,
-                           int64_t most_tokens) {
-  const bench::WorkloadOptions options = {
-      most_tokens, absl::GetFlag(FLAGS_hot_share), absl::GetFlag(FLAGS_train)};
-  const bool backward = options.step || absl::GetFlag(FLAGS_backward);
-  const bool router_only = absl::GetFlag(FLAGS_router_only);
+                           int64_t most_tokens, const BenchFlags& flags) {
+  const bench::WorkloadOptions options = {most_tokens, *flags.hot_share,
+                                          flags.train};
+  const bool backward = options.step || flags.backward;
   Rig rig;
   if (layer.device() != nullptr) {
-    if (router_only || !absl::GetFlag(FLAGS_simd).empty()) {
+    if (flags.router_only || !flags.simd.empty()) {
       return UsageError(
           "--router-only and --simd are for a backend on the CPU");
     }
@@ -172,34 +187,33 @@ absl::StatusOr<Rig> RigFor(Context& context, MoELayer layer,
   }
   const Format format = layer.config().experts.weights;
   auto* create = backward ? bench::TrainingWorkload : bench::ForwardWorkload;
-  if (router_only) create = bench::RouterWorkload;
+  if (flags.router_only) create = bench::RouterWorkload;
   MOE_ASSIGN_OR_RETURN(rig.workload, create(std::move(layer), options));
   rig.ceilings = std::make_unique<bench::HostCeilings>(context, format);
   return rig;
 }
 
-absl::Status Bench(const std::string& /*operand*/) {
-  MOE_RETURN_IF_ERROR(CheckFlags());
+absl::Status Bench(const BenchFlags& flags, Operands /*operands*/) {
+  MOE_RETURN_IF_ERROR(CheckFlags(flags));
   // The process may go on, as Python's does.
   const absl::Cleanup all_targets = [] { hwy::DisableTargets(0); };
-  MOE_RETURN_IF_ERROR(ChooseSimdTarget(absl::GetFlag(FLAGS_simd)));
-  MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts, ReadTokenCounts());
-  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
+  MOE_RETURN_IF_ERROR(ChooseSimdTarget(flags.simd));
+  MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts,
+                       ReadTokenCounts(flags.tokens));
+  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, flags.layer.Choose());
   MOE_ASSIGN_OR_RETURN(MoELayer layer, chosen.Create());
   Context context = layer.NewContext();
   const bool on_device = layer.device() != nullptr;
   MOE_ASSIGN_OR_RETURN(const Rig rig, RigFor(context, std::move(layer),
-                                             std::ranges::max(counts)));
+                                             std::ranges::max(counts), flags));
 
-  const bool json = absl::GetFlag(FLAGS_json);
-  if (!json) PrintHeading(chosen, context.workers(), on_device);
+  if (!flags.json) PrintHeading(chosen, context.workers(), on_device);
   for (const int64_t tokens : counts) {
     MOE_ASSIGN_OR_RETURN(
         const bench::Measurement measured,
         bench::Measure(context, *rig.workload, tokens, *rig.ceilings,
-                       absl::GetFlag(FLAGS_seconds),
-                       Job::Current().ranks.get()));
-    if (json) {
+                       *flags.seconds, Job::Current().ranks.get()));
+    if (flags.json) {
       PrintJson(tokens, measured, context.workers(), on_device);
     } else {
       PrintRow(tokens, measured);
@@ -223,15 +237,7 @@ MOE_REGISTER_COMMAND({
         "small batches are also replayed from a CUDA graph.\n"
         "Under moe_mpi, sent/token is the bytes that pass between ranks for a "
         "token.",
-    .flags = LayerFlags({{FLAGS_tokens, "N,N,..."},
-                         {FLAGS_backward},
-                         {FLAGS_train},
-                         {FLAGS_router_only},
-                         {FLAGS_hot_share, "SHARE"},
-                         {FLAGS_simd, "TARGET"},
-                         {FLAGS_seconds, "S"},
-                         {FLAGS_json, "", "print one JSON object a line"}}),
-    .run = Bench,
+    .bind = Bind<BenchFlags, Bench>,
 });
 
 }  // namespace

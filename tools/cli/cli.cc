@@ -1,6 +1,5 @@
 #include "tools/cli/cli.h"
 
-#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
@@ -12,24 +11,25 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/flags/declare.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/names.h"
 #include "moe/plugin/loader.h"
-#include "tools/cli/arguments.h"
 #include "tools/cli/command.h"
 #include "tools/cli/job.h"
 #include "tools/cli/text.h"
 
-// Every subcommand has it.
-ABSL_DECLARE_FLAG(std::vector<std::string>, plugin);
-
 namespace moe::cli {
 namespace {
 
-bool AsksForHelp(std::string_view argument) {
-  return argument == "--help" || argument == "-help" || argument == "-h";
+std::string Overview() {
+  std::string text =
+      "moe runs, trains and times Mixture-of-Experts layers.\n\n"
+      "Usage: moe COMMAND [flags]\n\nCommands:\n";
+  for (const Command& command : Commands()) {
+    text += Definition(command.name, command.summary, 12);
+  }
+  return text + "\n`moe COMMAND --help` lists a command's flags.\n";
 }
 
 absl::StatusOr<const Command*> FindCommand(std::string_view name) {
@@ -52,27 +52,43 @@ void ReturnToUsersFolder() {
   }
 }
 
+absl::Status Execute(const Command& command,
+                     std::span<const std::string> arguments) {
+  Parser parser(
+      absl::StrCat("moe ", command.name, " [flags] ", command.operands),
+      absl::StrCat("moe ", command.name, " ", command.summary, ".",
+                   command.details.empty() ? "" : "\n\n", command.details));
+  const Action run = command.bind(parser);
+  std::vector<std::string> plugins;
+  parser.Add(
+      "--plugin", &plugins, "FILE.so",
+      "a library of routers, experts or backends to load; may be repeated");
+  MOE_ASSIGN_OR_RETURN(const auto operands, parser.Parse(arguments));
+  if (!operands) {
+    absl::PrintF("%s", parser.Help());
+    return absl::OkStatus();
+  }
+  if (operands->size() > command.most_operands) {
+    return UsageError(absl::StrCat("unexpected argument \"",
+                                   (*operands)[command.most_operands],
+                                   "\"; see moe ", command.name, " --help"));
+  }
+  ReturnToUsersFolder();
+  for (const std::string& file : plugins) MOE_RETURN_IF_ERROR(LoadPlugin(file));
+  return run(*operands);
+}
+
 absl::Status Dispatch(std::span<const std::string> arguments) {
-  const bool help_first = arguments.empty() || arguments.front() == "help" ||
-                          AsksForHelp(arguments.front());
-  if (help_first && arguments.size() < 2) {
-    absl::PrintF("%s", Help());
+  const bool help = arguments.empty() || arguments.front() == "help" ||
+                    arguments.front() == "--help" || arguments.front() == "-h";
+  if (help && arguments.size() < 2) {
+    absl::PrintF("%s", Overview());
     return absl::OkStatus();
   }
   MOE_ASSIGN_OR_RETURN(const Command* command,
-                       FindCommand(arguments[help_first ? 1 : 0]));
-  if (help_first || std::ranges::any_of(arguments, AsksForHelp)) {
-    absl::PrintF("%s", Help(*command));
-    return absl::OkStatus();
-  }
-  MOE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
-                       ApplyArguments(*command, arguments.subspan(1)));
-  ReturnToUsersFolder();
-  for (const std::string& file : absl::GetFlag(FLAGS_plugin)) {
-    MOE_RETURN_IF_ERROR(LoadPlugin(file));
-  }
-  if (command->run_many != nullptr) return command->run_many(operands);
-  return command->run(operands.empty() ? "" : operands.front());
+                       FindCommand(arguments[help ? 1 : 0]));
+  return help ? Execute(*command, {{"--help"}})
+              : Execute(*command, arguments.subspan(1));
 }
 
 absl::Status CatchAll(std::span<const std::string> arguments) {

@@ -10,7 +10,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -18,8 +17,8 @@
 #include "moe/config/json.h"
 #include "moe/io/output_file.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
@@ -28,13 +27,6 @@
 #include "tools/training/comparison_table.h"
 #include "tools/training/report.h"
 
-ABSL_FLAG(std::optional<int64_t>, seeds, std::nullopt,
-          "the number of runs of each router (default: 3)");
-ABSL_FLAG(std::optional<int64_t>, nodes, std::nullopt,
-          "the number of nodes that the experts are taken to lie on (default: "
-          "the first node_groups among the configs, or else 4)");
-ABSL_FLAG(std::string, report, "", "an HTML page to write, with charts");
-
 namespace moe::cli {
 namespace {
 
@@ -42,6 +34,33 @@ constexpr int64_t kDefaultSteps = 500;
 constexpr int64_t kDefaultSeeds = 3;
 constexpr int64_t kMostSeeds = 1000;
 constexpr int64_t kDefaultNodes = 4;
+
+struct CompareFlags {
+  void AddTo(Parser& parser) {
+    parser.Add("--seeds", &seeds, "N",
+               "the number of runs of each router (default: 3)");
+    parser.Add("--report", &report, "FILE",
+               "an HTML page to write, with charts");
+    parser.AddSwitch("--json", &json,
+                     "print one JSON object a line, instead of the table");
+    parser.Add("--steps", &training.steps, "N",
+               "the number of steps in each run (default: 500, or fewer for a "
+               "short text)");
+    parser.Add(
+        "--nodes", &nodes, "N",
+        "the number of nodes that the experts are taken to lie on (default: "
+        "the first node_groups among the configs, or else 4)");
+    training.AddTo(parser);
+    layer.AddMachineTo(parser);  // The operands take the place of --router.
+  }
+
+  std::optional<int64_t> seeds;
+  std::string report;
+  bool json = false;
+  std::optional<int64_t> nodes;
+  TrainingFlags training;
+  LayerFlags layer;
+};
 
 // `name` is that of a router or else of a config file.
 absl::StatusOr<LayerConfig> ConfigNamed(const std::string& name) {
@@ -55,13 +74,13 @@ absl::StatusOr<LayerConfig> ConfigNamed(const std::string& name) {
   return config;
 }
 
-absl::StatusOr<std::vector<Candidate>> ChooseCandidates(
-    std::span<const std::string> operands) {
+absl::StatusOr<std::vector<Candidate>> ChooseCandidates(const LayerFlags& flags,
+                                                        Operands operands) {
   const std::vector<std::string> routers = Registry<Router>::Global().Names();
   std::vector<Candidate> candidates;
   for (const std::string& name : operands.empty() ? routers : operands) {
     MOE_ASSIGN_OR_RETURN(const LayerConfig written, ConfigNamed(name));
-    const absl::StatusOr<LayerConfig> config = WithFlags(written);
+    const absl::StatusOr<LayerConfig> config = flags.Apply(written);
     if (IsUsageError(config.status())) return config.status();
     // A router that does not suit the built-in layer gets a row that says so.
     if (!operands.empty()) MOE_RETURN_IF_ERROR(Within(name, config.status()));
@@ -78,22 +97,24 @@ int64_t NodesOf(std::span<const Candidate> candidates) {
   return kDefaultNodes;
 }
 
-absl::StatusOr<ComparisonPlan> ChoosePlan(std::span<const std::string> operands,
+absl::StatusOr<ComparisonPlan> ChoosePlan(const CompareFlags& flags,
+                                          Operands operands,
                                           const Corpus& corpus) {
   ComparisonPlan plan;
-  MOE_ASSIGN_OR_RETURN(plan.candidates, ChooseCandidates(operands));
+  MOE_ASSIGN_OR_RETURN(plan.candidates,
+                       ChooseCandidates(flags.layer, operands));
   MOE_ASSIGN_OR_RETURN(plan.settings,
-                       WithTrainingFlags({plan.candidates.front().layer}));
+                       flags.training.Apply({plan.candidates.front().layer}));
   MOE_ASSIGN_OR_RETURN(
       plan.steps,
-      CountFlag(FLAGS_steps,
+      CountFlag("--steps", flags.training.steps,
                 corpus.SuitableSteps(plan.settings.sequences, kDefaultSteps),
                 kMostSteps));
-  MOE_ASSIGN_OR_RETURN(plan.seeds,
-                       CountFlag(FLAGS_seeds, kDefaultSeeds, kMostSeeds));
   MOE_ASSIGN_OR_RETURN(
-      plan.nodes,
-      CountFlag(FLAGS_nodes, NodesOf(plan.candidates), kMostExperts));
+      plan.seeds, CountFlag("--seeds", flags.seeds, kDefaultSeeds, kMostSeeds));
+  MOE_ASSIGN_OR_RETURN(
+      plan.nodes, CountFlag("--nodes", flags.nodes, NodesOf(plan.candidates),
+                            kMostExperts));
   return plan;
 }
 
@@ -138,17 +159,17 @@ absl::StatusOr<Comparison> RunWithProgress(const ComparisonPlan& plan,
                  });
 }
 
-absl::Status CompareRouters(std::span<const std::string> operands) {
-  MOE_ASSIGN_OR_RETURN(const Corpus corpus,
-                       OpenCorpus(absl::GetFlag(FLAGS_text)));
-  MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan, ChoosePlan(operands, corpus));
-  const std::string report = absl::GetFlag(FLAGS_report);
+absl::Status CompareRouters(const CompareFlags& flags, Operands operands) {
+  MOE_ASSIGN_OR_RETURN(const Corpus corpus, OpenCorpus(flags.training.text));
+  MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan,
+                       ChoosePlan(flags, operands, corpus));
+  const std::string& report = flags.report;
   std::vector<std::string> inputs(operands.begin(), operands.end());
-  inputs.push_back(absl::GetFlag(FLAGS_text));
-  MOE_RETURN_IF_ERROR(CheckOutputPath(report, inputs));
+  inputs.push_back(flags.training.text);
+  MOE_RETURN_IF_ERROR(CheckOutputPath(report, Content::kText, inputs));
   MOE_ASSIGN_OR_RETURN(const Comparison comparison,
                        RunWithProgress(plan, corpus));
-  if (absl::GetFlag(FLAGS_json)) {
+  if (flags.json) {
     for (const Outcome& outcome : comparison.outcomes) {
       absl::PrintF("%s\n", ToJsonText(ToJson(outcome)));
     }
@@ -162,14 +183,6 @@ absl::Status CompareRouters(std::span<const std::string> operands) {
   return Within(last.candidate.name + " failed", last.status);
 }
 
-// The operands take the place of --router.
-std::vector<Flag> CompareFlags(std::vector<Flag> own) {
-  std::vector<Flag> flags = OverrideFlags(std::move(own));
-  std::erase_if(flags,
-                [](const Flag& flag) { return flag.flag == &FLAGS_router; });
-  return flags;
-}
-
 }  // namespace
 
 MOE_REGISTER_COMMAND({
@@ -178,16 +191,9 @@ MOE_REGISTER_COMMAND({
     .details = "Each CONFIG is a layer's config file, or the name of a router "
                "for the\n"
                "built-in layer. With none, every router is trained.",
-    .operand = "[CONFIG...]",
-    .flags = CompareFlags(TrainingFlags(
-        {{FLAGS_seeds, "N"},
-         {FLAGS_report, "FILE"},
-         {FLAGS_json, "", "print one JSON object a line, instead of the table"},
-         {FLAGS_steps, "N",
-          "the number of steps in each run (default: 500, or fewer for a short "
-          "text)"},
-         {FLAGS_nodes, "N"}})),
-    .run_many = CompareRouters,
+    .operands = "[CONFIG...]",
+    .most_operands = SIZE_MAX,
+    .bind = Bind<CompareFlags, CompareRouters>,
 });
 
 }  // namespace moe::cli

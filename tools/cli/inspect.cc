@@ -6,18 +6,32 @@
 #include <string>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/memory.h"
 #include "moe/config/json.h"
 #include "moe/pretrained/open_model.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
 #include "tools/cli/describe.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/text.h"
 
 namespace moe::cli {
 namespace {
+
+struct InspectFlags {
+  void AddTo(Parser& parser) {
+    parser.AddSwitch(
+        "--json", &json,
+        "print the moekit config of the first MoE layer, or of --layer");
+    parser.Add("--model", &layer.model, "PATH", "another way to give MODEL");
+    parser.Add("--layer", &layer.layer, "N",
+               "the index of the one layer to describe");
+    layer.AddOverridesTo(parser);
+  }
+
+  bool json = false;
+  LayerFlags layer;
+};
 
 // Layers that have the same config.
 struct Kind {
@@ -32,9 +46,10 @@ struct Survey {
   absl::Status reason;
 };
 
-absl::StatusOr<Survey> TakeSurvey(const StoredModel& model) {
+absl::StatusOr<Survey> TakeSurvey(const StoredModel& model,
+                                  const LayerFlags& flags) {
   Survey survey;
-  for (const int64_t index : ChosenIndices(model)) {
+  for (const int64_t index : flags.Indices(model)) {
     const absl::StatusOr<StoredLayer> layer = model.Layer(index);
     if (absl::IsUnavailable(layer.status())) {
       survey.unavailable.push_back(index);
@@ -42,7 +57,7 @@ absl::StatusOr<Survey> TakeSurvey(const StoredModel& model) {
       continue;
     }
     MOE_RETURN_IF_ERROR(layer.status());
-    MOE_ASSIGN_OR_RETURN(LayerConfig config, WithFlags(layer->config));
+    MOE_ASSIGN_OR_RETURN(LayerConfig config, flags.Apply(layer->config));
     config.seed = 0;  // It has no bearing on stored weights.
     auto kind =
         std::ranges::find(survey.kinds, config.ToJson(),
@@ -92,17 +107,17 @@ absl::Status PrintSurvey(const Survey& survey) {
   return absl::OkStatus();
 }
 
-absl::Status Inspect(const std::string& operand) {
-  MOE_ASSIGN_OR_RETURN(const std::string path, ModelPath(operand));
-  if (absl::GetFlag(FLAGS_json)) {
-    MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
+absl::Status Inspect(const InspectFlags& flags, Operands operands) {
+  MOE_ASSIGN_OR_RETURN(const LayerFlags layer, flags.layer.WithModel(operands));
+  if (flags.json) {
+    MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, layer.Choose());
     absl::PrintF("%s\n", ToJsonText(chosen.config.ToJson(), /*indented=*/true));
     return absl::OkStatus();
   }
   MOE_ASSIGN_OR_RETURN(const std::unique_ptr<StoredModel> model,
-                       OpenModel(path));
-  MOE_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*model));
-  absl::PrintF("Model: %s (%s)\nMoE layers: %s\n", Printable(path),
+                       OpenModel(layer.model));
+  MOE_ASSIGN_OR_RETURN(const Survey survey, TakeSurvey(*model, layer));
+  absl::PrintF("Model: %s (%s)\nMoE layers: %s\n", Printable(layer.model),
                model->Description(), RangesText(model->Layers()));
   return PrintSurvey(survey);
 }
@@ -112,13 +127,9 @@ MOE_REGISTER_COMMAND({
     .summary = "describes the MoE layers of a model",
     .details = "MODEL is a Hugging Face folder, or a file that moe wrote. No "
                "weights are read.",
-    .operand = "MODEL",
-    .flags = OverrideFlags(
-        {{FLAGS_json, "",
-          "print the moekit config of the first MoE layer, or of --layer"},
-         {FLAGS_model, "PATH", "another way to give MODEL"},
-         {FLAGS_layer, "N", "the index of the one layer to describe"}}),
-    .run = Inspect,
+    .operands = "MODEL",
+    .most_operands = 1,
+    .bind = Bind<InspectFlags, Inspect>,
 });
 
 }  // namespace

@@ -62,7 +62,7 @@ void PrintCommonRouterOptions(const Backend& backend) {
   PrintOptions(options.declared());
 }
 
-absl::Status List(const std::string& /*operand*/) {
+absl::Status List(Operands /*operands*/) {
   std::unique_ptr<Backend> backend;
   MOE_RETURN_IF_ERROR(
       PrintPlugins<Backend>("Backends", [&](auto create, Options& options) {
@@ -93,7 +93,7 @@ MOE_REGISTER_COMMAND({
     .name = "list",
     .summary =
         "lists the plugins with their options, the formats and the families",
-    .run = List,
+    .bind = [](Parser& /*parser*/) { return Action(List); },
 });
 
 }  // namespace

@@ -5,14 +5,12 @@
 #include <system_error>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
 #include "moe/io/output_file.h"
 #include "moe/pretrained/open_model.h"
 #include "moe/training/checkpoint.h"
-#include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
+#include "tools/cli/parser.h"
 
 namespace moe::cli {
 namespace {
@@ -45,24 +43,38 @@ absl::Status RefuseChanging(const std::string& output,
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::Status CheckOutputPath(const std::string& output,
-                             const std::vector<std::string>& inputs) {
-  if (output.empty()) return absl::OkStatus();
-  for (const std::string& input : inputs)
-    MOE_RETURN_IF_ERROR(RefuseReplacing(output, input));
-  if (const std::string model = absl::GetFlag(FLAGS_model); !model.empty())
-    MOE_RETURN_IF_ERROR(RefuseChanging(output, model));
+absl::Status RefuseLosing(const std::string& output, Content content) {
   std::error_code ignored;
-  if (fs::is_regular_file(output, ignored) &&
-      CheckpointReader::Open(output).ok()) {
+  if (!fs::is_regular_file(output, ignored)) return absl::OkStatus();
+  if (CheckpointReader::Open(output).ok()) {
     return UsageError(absl::StrCat(
         output,
         " is a training checkpoint, which would be lost; choose another name, "
         "delete it, or go on with: moe train --resume ",
         output));
   }
+  const absl::StatusOr<SafetensorsReader> old = SafetensorsReader::Open(output);
+  if (!old.ok() ||
+      (content == Content::kLayers && LayerFile::Recognizes(*old)) ||
+      (content == Content::kResults && old->Find("topk_ids") != nullptr &&
+       old->Find("input") == nullptr)) {
+    return absl::OkStatus();
+  }
+  return UsageError(absl::StrCat(output,
+                                 " holds other tensors, which would be lost; "
+                                 "choose another name, or delete it"));
+}
+
+}  // namespace
+
+absl::Status CheckOutputPath(const std::string& output, Content content,
+                             const std::vector<std::string>& inputs,
+                             const std::string& model) {
+  if (output.empty()) return absl::OkStatus();
+  for (const std::string& input : inputs)
+    MOE_RETURN_IF_ERROR(RefuseReplacing(output, input));
+  if (!model.empty()) MOE_RETURN_IF_ERROR(RefuseChanging(output, model));
+  MOE_RETURN_IF_ERROR(RefuseLosing(output, content));
   return CheckWritable(output);
 }
 

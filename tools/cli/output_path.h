@@ -3,6 +3,7 @@
 #ifndef TOOLS_CLI_OUTPUT_PATH_H_
 #define TOOLS_CLI_OUTPUT_PATH_H_
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -10,10 +11,15 @@
 
 namespace moe::cli {
 
-// An error if `output` cannot be written, or is a training checkpoint, one of
-// `inputs` or a file of --model. Any of the paths may be empty.
-absl::Status CheckOutputPath(const std::string& output,
-                             const std::vector<std::string>& inputs = {});
+// What a file is to hold.
+enum class Content : uint8_t { kResults, kLayers, kText };
+
+// An error if `output` cannot be written, or is a training checkpoint, holds
+// tensors of another `content`, or is one of `inputs` or a file of `model`. Any
+// of the paths may be empty.
+absl::Status CheckOutputPath(const std::string& output, Content content,
+                             const std::vector<std::string>& inputs,
+                             const std::string& model = "");
 
 }  // namespace moe::cli
 

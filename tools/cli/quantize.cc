@@ -8,20 +8,35 @@
 #include <optional>
 #include <string>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/memory.h"
 #include "moe/io/convert.h"
 #include "moe/io/layer_file.h"
 #include "moe/pretrained/open_model.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 
 namespace moe::cli {
 namespace {
+
+struct QuantizeFlags {
+  void AddTo(Parser& parser) {
+    parser.Add("--weights", &layer.weights, "FORMAT",
+               "the format to write, such as int8 or int4");
+    parser.Add("--output", &output, "FILE", "the file to write");
+    parser.Add("--model", &layer.model, "PATH", "another way to give MODEL");
+    parser.Add("--layer", &layer.layer, "N",
+               "the index of the one layer to write (default: all)");
+    parser.Add("--threads", &layer.threads, "N",
+               "the number of threads (default: all CPUs)");
+  }
+
+  std::string output;
+  LayerFlags layer;
+};
 
 struct Outcome {
   void operator+=(const Outcome& other) {
@@ -37,8 +52,8 @@ struct Outcome {
 
 class Quantizer {
  public:
-  absl::Status Add(int64_t index, const StoredLayer& layer) {
-    MOE_ASSIGN_OR_RETURN(const LayerConfig config, WithFlags(layer.config));
+  absl::Status Add(int64_t index, const StoredLayer& layer,
+                   const LayerConfig& config) {
     if (!context_) context_.emplace(config.backend.threads);
     Outcome& outcome = outcomes_[index];
     MOE_ASSIGN_OR_RETURN(
@@ -90,22 +105,25 @@ class Quantizer {
   int64_t done_ = 0;
 };
 
-absl::Status Quantize(const std::string& operand) {
-  MOE_ASSIGN_OR_RETURN(const std::string path, ModelPath(operand));
-  const std::string output = absl::GetFlag(FLAGS_output);
-  if (output.empty()) return UsageError("--output must name the file to write");
-  if (absl::GetFlag(FLAGS_weights).empty()) {
+absl::Status Quantize(const QuantizeFlags& flags, Operands operands) {
+  MOE_ASSIGN_OR_RETURN(const LayerFlags chosen,
+                       flags.layer.WithModel(operands));
+  if (flags.output.empty())
+    return UsageError("--output must name the file to write");
+  if (chosen.weights.empty()) {
     return UsageError("--weights must name a format, such as int8 or int4");
   }
   MOE_ASSIGN_OR_RETURN(const std::unique_ptr<StoredModel> model,
-                       OpenModel(path));
-  MOE_RETURN_IF_ERROR(CheckOutputPath(output));
+                       OpenModel(chosen.model));
+  MOE_RETURN_IF_ERROR(
+      CheckOutputPath(flags.output, Content::kLayers, {}, chosen.model));
   Quantizer quantizer;
-  for (const int64_t index : ChosenIndices(*model)) {
+  for (const int64_t index : chosen.Indices(*model)) {
     MOE_ASSIGN_OR_RETURN(const StoredLayer layer, model->Layer(index));
-    MOE_RETURN_IF_ERROR(quantizer.Add(index, layer));
+    MOE_ASSIGN_OR_RETURN(const LayerConfig config, chosen.Apply(layer.config));
+    MOE_RETURN_IF_ERROR(quantizer.Add(index, layer, config));
   }
-  return quantizer.Write(output);
+  return quantizer.Write(flags.output);
 }
 
 MOE_REGISTER_COMMAND({
@@ -116,15 +134,9 @@ MOE_REGISTER_COMMAND({
                "--model on any CPU. Routers and biases stay f32. The weight "
                "error is the root\n"
                "mean square of the change over that of the weights.",
-    .operand = "MODEL",
-    .flags = {{FLAGS_weights, "FORMAT",
-               "the format to write, such as int8 or int4"},
-              {FLAGS_output, "FILE"},
-              {FLAGS_model, "PATH", "another way to give MODEL"},
-              {FLAGS_layer, "N",
-               "the index of the one layer to write (default: all)"},
-              {FLAGS_threads, "N"}},
-    .run = Quantize,
+    .operands = "MODEL",
+    .most_operands = 1,
+    .bind = Bind<QuantizeFlags, Quantize>,
 });
 
 }  // namespace

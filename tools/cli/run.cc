@@ -9,28 +9,40 @@
 #include <string>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/memory.h"
 #include "moe/io/safetensors_writer.h"
 #include "tools/bench/stopwatch.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
 #include "tools/cli/describe.h"
 #include "tools/cli/job.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/output_path.h"
 #include "tools/cli/run_input.h"
 #include "tools/cli/text.h"
-
-ABSL_FLAG(
-    std::string, input, "",
-    "safetensors with `input` [T, H], and optionally `grad_output` [T, H], "
-    "`input_ids` [T] and `mask` [T] (default: seeded tokens)");
 
 namespace moe::cli {
 namespace {
 
 constexpr int64_t kSeededTokens = 256;
+
+struct RunFlags {
+  void AddTo(Parser& parser) {
+    parser.Add(
+        "--input", &input, "FILE",
+        "safetensors with `input` [T, H], and optionally `grad_output` [T, H], "
+        "`input_ids` [T] and `mask` [T] (default: seeded tokens)");
+    parser.Add(
+        "--output", &output, "FILE",
+        "safetensors to write, with `output`, `topk_ids` and `topk_weights`; "
+        "given `grad_output`, also `grad_input` and `grad.router`");
+    layer.AddTo(parser);
+  }
+
+  std::string input;
+  std::string output;
+  LayerFlags layer;
+};
 
 struct Results {
   Cache cache;
@@ -148,13 +160,14 @@ absl::StatusOr<RunInput> ReadInput(const std::string& source,
   return input;
 }
 
-absl::Status Run(const std::string& /*operand*/) {
-  const std::string source = absl::GetFlag(FLAGS_input);
-  const std::string output =
-      Job::Current().is_first_rank() ? absl::GetFlag(FLAGS_output) : "";
-  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, ChooseLayer());
-  MOE_RETURN_IF_ERROR(CheckOutputPath(
-      output, {source, absl::GetFlag(FLAGS_config), Job::Current().place_by}));
+absl::Status Run(const RunFlags& flags, Operands /*operands*/) {
+  const std::string& source = flags.input;
+  const std::string output = Job::Current().is_first_rank() ? flags.output : "";
+  MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, flags.layer.Choose());
+  MOE_RETURN_IF_ERROR(
+      CheckOutputPath(output, Content::kResults,
+                      {source, flags.layer.config, Job::Current().place_by},
+                      flags.layer.model));
   MOE_ASSIGN_OR_RETURN(const RunInput input, ReadInput(source, chosen.config));
   MOE_ASSIGN_OR_RETURN(const MoELayer layer, chosen.Create(Combine::kRows));
   Context context = layer.NewContext();
@@ -186,12 +199,7 @@ MOE_REGISTER_COMMAND({
     .details = "With no flags it runs a built-in layer. Given both --model and "
                "--config, it\n"
                "runs the model's weights under that config.",
-    .flags = LayerFlags(
-        {{FLAGS_input, "FILE"},
-         {FLAGS_output, "FILE",
-          "safetensors to write, with `output`, `topk_ids` and `topk_weights`; "
-          "given `grad_output`, also `grad_input` and `grad.router`"}}),
-    .run = Run,
+    .bind = Bind<RunFlags, Run>,
 });
 
 }  // namespace

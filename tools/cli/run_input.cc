@@ -1,5 +1,6 @@
 #include "tools/cli/run_input.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -53,6 +54,11 @@ absl::StatusOr<std::vector<uint8_t>> ReadMask(const StoredTensor& tensor,
       return tensor.Error(absl::StrCat(
           "holds ", value, ", but must hold 1 for a token and 0 for padding"));
     }
+  }
+  if (IsFloat(tensor.type) && tokens > 0 && std::ranges::max(values) == 0) {
+    return tensor.Error(
+        "holds floats that are all 0, as an additive mask may; give 1 for a "
+        "token, or use integers");
   }
   return std::vector<uint8_t>(values.begin(), values.end());
 }

@@ -11,40 +11,47 @@
 #include <utility>
 #include <vector>
 
-#include "absl/flags/flag.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "moe/base/status.h"
 #include "moe/io/output_file.h"
 #include "tools/bench/stopwatch.h"
+#include "tools/cli/checkpoint_keeper.h"
 #include "tools/cli/command.h"
-#include "tools/cli/common_flags.h"
 #include "tools/cli/interrupt_watch.h"
 #include "tools/cli/job.h"
+#include "tools/cli/layer_flags.h"
 #include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
 #include "tools/cli/text.h"
 #include "tools/cli/train_session.h"
 #include "tools/cli/training_flags.h"
 
-ABSL_FLAG(std::string, save, "",
-          "the new checkpoint to write (default: that of --resume, if any)");
-ABSL_FLAG(std::optional<int64_t>, save_every, std::nullopt,
-          "the number of steps between saves (default: a tenth of the run)");
-ABSL_FLAG(std::string, resume, "", "the checkpoint to go on from");
-
 namespace moe::cli {
 namespace {
 
 constexpr int64_t kReports = 10;
 
-std::string UnusedCheckpointName(int64_t step) {
-  std::string name = absl::StrCat("moe-train-", step, ".safetensors");
-  for (int copy = 2; std::filesystem::exists(name); ++copy) {
-    name = absl::StrCat("moe-train-", step, "-", copy, ".safetensors");
+struct TrainFlags : SessionFlags {
+  void AddTo(Parser& parser) {
+    parser.Add("--steps", &training.steps, "N",
+               "the step to stop at, resumed ones included (default: 3000, or "
+               "fewer for a short text)");
+    parser.Add(
+        "--save", &save, "FILE",
+        "the new checkpoint to write (default: that of --resume, if any)");
+    parser.Add(
+        "--save-every", &save_every, "N",
+        "the number of steps between saves (default: a tenth of the run)");
+    parser.Add("--resume", &resume, "FILE", "the checkpoint to go on from");
+    training.AddTo(parser);
+    layer.AddConfigTo(parser);
   }
-  return name;
-}
+
+  std::string save;
+  std::optional<int64_t> save_every;
+  std::string resume;
+};
 
 // For the errors of a TrainingRun. A file that is too large is out of range
 // too.
@@ -82,12 +89,17 @@ void PrintLifetimeLoad(const ByteModel& model) {
 
 class TrainingLoop {
  public:
-  // `path` is empty if there is no checkpoint to write.
-  TrainingLoop(TrainSession& session, std::string path)
+  TrainingLoop(TrainSession& session, CheckpointKeeper& keeper)
       : session_(session),
         run_(session.run),
-        path_(std::move(path)),
+        keeper_(keeper),
         bar_("training", session.last_step) {}
+
+  // For a run that is to replace the checkpoint that it resumed.
+  absl::Status MeasureCheckpoint() {
+    MOE_RETURN_IF_ERROR(Evaluate());
+    return keeper_.Adopt(session_, held_out_loss_);
+  }
 
   absl::Status Run(int64_t report_every, int64_t save_every) {
     while (run_.steps() < session_.last_step) {
@@ -101,7 +113,7 @@ class TrainingLoop {
     bar_.Clear();
     PrintLifetimeLoad(run_.model());
     PrintConclusion();
-    return absl::OkStatus();
+    return WithLastSave(WithAdvice(keeper_.CheckNotWorse()));
   }
 
  private:
@@ -113,7 +125,7 @@ class TrainingLoop {
                                       interval_.MeanLoss()));
     const bool last = step == session_.last_step;
     if (last || step % report_every == 0) MOE_RETURN_IF_ERROR(Report());
-    if (path_.empty() || !(last || step % save_every == 0)) {
+    if (!keeper_.has_file() || !(last || step % save_every == 0)) {
       return absl::OkStatus();
     }
     return Save();
@@ -145,93 +157,94 @@ class TrainingLoop {
   absl::Status Save() {
     // The last step may have ruined weights that are still finite.
     MOE_RETURN_IF_ERROR(Evaluate());
-    MOE_RETURN_IF_ERROR(session_.Save(path_));
-    saved_step_ = run_.steps();
-    return absl::OkStatus();
+    bar_.Clear();
+    return keeper_.Save(session_, held_out_loss_);
   }
 
   absl::Status SaveAndStop() {
-    if (path_.empty()) path_ = UnusedCheckpointName(run_.steps());
     MOE_RETURN_IF_ERROR(WithLastSave(Save()));
     return absl::CancelledError(absl::StrCat(
         "interrupted; saved step ", run_.steps(),
         "; go on with: ", Job::Current().ranks == nullptr ? "moe" : "moe_mpi",
-        " train --resume ", path_));
+        " train --resume ", keeper_.newest()));
   }
 
   absl::Status WithLastSave(const absl::Status& status) const {
     if (status.ok()) return status;
-    std::string message(status.message());
-    if (saved_step_) {
-      absl::StrAppend(&message, "; ", path_, " holds step ", *saved_step_);
-    } else if (!path_.empty()) {
-      absl::StrAppend(&message, "; ", path_, " was not touched");
-    }
-    return {status.code(), message};
+    return {status.code(), absl::StrCat(status.message(), keeper_.Holdings())};
   }
 
   void PrintConclusion() const {
     constexpr double kClearlyWorse = 1.02;
     absl::PrintF("\nHeld-out loss %.4f nats a byte, after %.1f s.\n",
                  held_out_loss_, stopwatch_.Seconds());
-    if (held_out_loss_ > kClearlyWorse * best_.first) {
+    if (held_out_loss_ > kClearlyWorse * best_.first &&
+        keeper_.CheckNotWorse().ok()) {
       absl::PrintF(
           "It was %.4f at step %d: more text or fewer --steps would do "
           "better.\n",
           best_.first, best_.second);
     }
-    if (saved_step_) absl::PrintF("Saved %s\n", Printable(path_));
+    if (keeper_.has_file())
+      absl::PrintF("Saved %s\n", Printable(keeper_.newest()));
   }
 
   const InterruptWatch watch_;
   const bench::Stopwatch stopwatch_;
   TrainSession& session_;
   TrainingRun& run_;
-  std::string path_;
+  CheckpointKeeper& keeper_;
   ProgressBar bar_;
   Interval interval_;
   double held_out_loss_ = 0;
   int64_t evaluated_step_ = -1;
   // The lowest held-out loss, and its step.
   std::pair<double, int64_t> best_ = {std::numeric_limits<double>::max(), 0};
-  std::optional<int64_t> saved_step_;
 };
 
 // A run replaces the checkpoint that it resumed, and nothing else.
-absl::Status CheckSavePath(const std::string& save, const std::string& resume,
-                           const TrainSession& session) {
+absl::Status CheckNewPath(const std::string& save,
+                          const std::vector<std::string>& inputs) {
+  MOE_RETURN_IF_ERROR(CheckOutputPath(save, Content::kLayers, inputs));
   std::error_code error;
-  if (std::filesystem::equivalent(save, resume, error))
-    return CheckWritable(save);
-  MOE_RETURN_IF_ERROR(CheckOutputPath(
-      save, {session.corpus.path(), absl::GetFlag(FLAGS_config)}));
   if (std::filesystem::file_size(save, error) == 0 || error)
     return absl::OkStatus();
   return UsageError(absl::StrCat("--save: ", save,
                                  " exists; choose another name, or delete it"));
 }
 
-absl::Status Train(const std::string& /*operand*/) {
-  const std::string resume = absl::GetFlag(FLAGS_resume);
-  std::string save = absl::GetFlag(FLAGS_save);
-  if (save.empty()) save = resume;
-  if (save.empty() && absl::GetFlag(FLAGS_save_every)) {
+absl::Status Train(const TrainFlags& flags, Operands /*operands*/) {
+  const std::string& resume = flags.resume;
+  const std::string& save = flags.save.empty() ? resume : flags.save;
+  if (save.empty() && flags.save_every) {
     return UsageError("--save-every needs --save");
   }
-  MOE_ASSIGN_OR_RETURN(
-      TrainSession session,
-      resume.empty() ? TrainSession::Start() : TrainSession::Resume(resume));
+  MOE_ASSIGN_OR_RETURN(CheckpointKeeper keeper, CheckpointKeeper::Create(save));
+  MOE_ASSIGN_OR_RETURN(TrainSession session,
+                       resume.empty() ? TrainSession::Start(flags)
+                                      : TrainSession::Resume(flags, resume));
   if (session.run.steps() >= session.last_step) {
     absl::PrintF("%s is at step %d already; give more --steps to go on.\n",
                  Printable(resume), session.run.steps());
     return absl::OkStatus();
   }
   const int64_t tenth = CeilDiv(session.last_step, kReports);
-  MOE_ASSIGN_OR_RETURN(const int64_t save_every,
-                       CountFlag(FLAGS_save_every, tenth, kMostSteps));
-  if (!save.empty() && Job::Current().is_first_rank())
-    MOE_RETURN_IF_ERROR(CheckSavePath(save, resume, session));
-  TrainingLoop loop(session, save);
+  MOE_ASSIGN_OR_RETURN(
+      const int64_t save_every,
+      CountFlag("--save-every", flags.save_every, tenth, kMostSteps));
+  const Job& job = Job::Current();
+  std::error_code ignored;
+  MOE_ASSIGN_OR_RETURN(
+      const bool in_place,
+      OnAnyRank(job.ranks.get(), "choosing the checkpoint",
+                std::filesystem::equivalent(save, resume, ignored)));
+  if (!save.empty() && job.is_first_rank()) {
+    MOE_RETURN_IF_ERROR(in_place ? CheckWritable(save)
+                                 : CheckNewPath(save, {session.corpus.path(),
+                                                       flags.layer.config}));
+  }
+  TrainingLoop loop(session, keeper);
+  if (in_place) MOE_RETURN_IF_ERROR(loop.MeasureCheckpoint());
   PrintIntroduction(session);
   return loop.Run(tenth, save_every);
 }
@@ -243,14 +256,7 @@ MOE_REGISTER_COMMAND({
     .summary = "trains a small stack of MoE layers to predict the next byte",
     .details = "Ctrl-C saves a checkpoint before it stops. A resumed run has "
                "the same bits\nas one that never stopped.",
-    .flags = ConfigFlags(
-        TrainingFlags({{FLAGS_steps, "N",
-                        "the step to stop at, resumed ones included (default: "
-                        "3000, or fewer for a short text)"},
-                       {FLAGS_save, "FILE"},
-                       {FLAGS_save_every, "N"},
-                       {FLAGS_resume, "FILE"}})),
-    .run = Train,
+    .bind = Bind<TrainFlags, Train>,
 });
 
 }  // namespace moe::cli

@@ -75,7 +75,8 @@ absl::Status Join(const MpiOptions& options, Job& job) {
 
 int RunRank(const MpiOptions& options) {
   BindToLauncher();
-  int threading = 0;  // Only this thread calls MPI.
+  // Only this thread calls MPI. The transport refuses a lower level.
+  int threading = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &threading);
   Job& job = Job::Current();
   const absl::Status joined = Join(options, job);
@@ -97,7 +98,7 @@ int main(int argc, char** argv) {
       MpiOptions::Parse(std::vector<std::string>(argv + 1, argv + argc));
   if (!options.ok()) return moe::cli::Conclude(options.status());
   if (options->command.empty()) {
-    absl::PrintF("%s", MpiOptions::Help());
+    absl::PrintF("%s", options->help);
     return 0;
   }
   if (options->local_ranks == 0) return moe::cli::RunRank(*options);

@@ -6,7 +6,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -18,13 +17,13 @@ struct MpiOptions {
   // Errors are usage errors.
   static absl::StatusOr<MpiOptions> Parse(
       std::span<const std::string> arguments);
-  static std::string_view Help();
 
   int local_ranks = 0;  // To start; 0 if this process is a rank itself.
   double time_limit_seconds = 600;
   std::optional<Combine> combine;
   std::string place_by;
 
+  std::string help;
   std::vector<std::string> command;    // Its name and flags. Empty for help.
   std::vector<std::string> for_ranks;  // All the arguments but -n.
 };

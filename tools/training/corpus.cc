@@ -57,6 +57,19 @@ absl::StatusOr<Corpus> Corpus::FromFile(const std::filesystem::path& path) {
   return corpus;
 }
 
+absl::StatusOr<std::string> Corpus::Checksum() const {
+  constexpr int64_t kPieceBytes = 1 << 20;
+  RandomKey hash(bytes_);
+  std::vector<uint64_t> words;
+  for (int64_t offset = 0; offset < bytes_; offset += kPieceBytes) {
+    const int64_t bytes = std::min(kPieceBytes, bytes_ - offset);
+    words.assign(CeilDiv(bytes, sizeof(uint64_t)), 0);
+    MOE_RETURN_IF_ERROR(read_(offset, bytes, words.data()));
+    for (const uint64_t word : words) hash = hash.Split(word);
+  }
+  return absl::StrCat(absl::Hex(hash.Bits(0), absl::kZeroPad16));
+}
+
 absl::StatusOr<std::string> Corpus::Fingerprint() const {
   // Covers every byte of a text of up to 1 MiB.
   constexpr int64_t kPieces = 256;

@@ -39,7 +39,10 @@ class Corpus {
   const std::filesystem::path& path() const { return path_; }
   // For people, such as "notes.txt (1200 bytes)".
   const std::string& description() const { return description_; }
-  // Of the size and a sample of the bytes, to notice another text on resuming.
+  // Of every byte, to notice another text on resuming.
+  absl::StatusOr<std::string> Checksum() const;
+  // Of the size and a sample of the bytes, which is what early checkpoints
+  // hold.
   absl::StatusOr<std::string> Fingerprint() const;
 
   // `most` steps of that many sequences, or fewer for a text so short that a

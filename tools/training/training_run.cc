@@ -181,6 +181,23 @@ absl::StatusOr<double> TrainingRun::HeldOutLoss(Context& context,
                                                 const Corpus& corpus) {
   MOE_ASSIGN_OR_RETURN(const std::vector<TextBatch> batches,
                        corpus.HeldOutBatches(settings_.sequences));
+  return MeanLoss(context, batches, "held-out loss");
+}
+
+absl::StatusOr<double> TrainingRun::TrainingLoss(Context& context,
+                                                 const Corpus& corpus) {
+  constexpr int64_t kSequences = 128;
+  std::vector<TextBatch> batches(CeilDiv(kSequences, settings_.sequences));
+  for (size_t i = 0; i < batches.size(); ++i) {
+    MOE_ASSIGN_OR_RETURN(
+        batches[i], corpus.TrainingBatch(RandomKey(i), settings_.sequences));
+  }
+  return MeanLoss(context, batches, "loss");
+}
+
+absl::StatusOr<double> TrainingRun::MeanLoss(Context& context,
+                                             std::span<const TextBatch> batches,
+                                             std::string_view name) {
   double sum = 0;
   double tokens = 0;
   for (const TextBatch& batch : batches) {
@@ -188,7 +205,7 @@ absl::StatusOr<double> TrainingRun::HeldOutLoss(Context& context,
     sum += loss * static_cast<double>(batch.tokens());
     tokens += static_cast<double>(batch.tokens());
   }
-  MOE_RETURN_IF_ERROR(CheckLoss(steps(), "held-out loss", sum / tokens));
+  MOE_RETURN_IF_ERROR(CheckLoss(steps(), name, sum / tokens));
   return sum / tokens;
 }
 

@@ -66,6 +66,8 @@ class TrainingRun {
   // OutOfRange error if training has diverged.
   absl::Status Step(Context& context, const Corpus& corpus, Interval& interval);
   absl::StatusOr<double> HeldOutLoss(Context& context, const Corpus& corpus);
+  // The same on a fixed sample of the training part.
+  absl::StatusOr<double> TrainingLoss(Context& context, const Corpus& corpus);
 
   int64_t steps() const { return model_.layers().front().progress().steps; }
   int64_t tokens_per_step() const {
@@ -82,6 +84,10 @@ class TrainingRun {
   static absl::StatusOr<TrainingRun> Around(Context& context,
                                             const RunSettings& settings,
                                             std::vector<Trainer> layers);
+
+  absl::StatusOr<double> MeanLoss(Context& context,
+                                  std::span<const TextBatch> batches,
+                                  std::string_view name);
 
   RunSettings settings_;
   ByteModel model_;
