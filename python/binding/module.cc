@@ -62,6 +62,8 @@ void BindStatistics(nb::module_& module) {
 
 }  // namespace
 
+void BindPretrained(nb::module_& module);
+
 NB_MODULE(_core, module) {
   // A daemon thread or a reference cycle may well hold a layer at exit.
   nb::set_leak_warnings(false);
@@ -69,6 +71,7 @@ NB_MODULE(_core, module) {
   nb::class_<Layer> layer(module, "Layer");
   BindRanks(module, layer);
   BindStorage(layer);
+  BindPretrained(module);
   BindTrainer(layer);
   BindAutograd(module, layer);
   BindGpu(module, layer);

@@ -224,10 +224,17 @@ void BindFiles(nb::class_<Layer>& layer) {
                 Take(LoadCheckpoint(context, path, {.threads = threads})));
           },
           Unlocked())
+      .def_static("load_checkpoint_on",
+                  [](const Path& path, const std::string& config) {
+                    const BackendConfig backend =
+                        Take(LayerConfig::FromText(config)).backend;
+                    Context context(backend.threads);
+                    return Layer(Take(LoadCheckpoint(context, path, backend)));
+                  })
       .def("save",
            [](Layer& self, const Path& path) {
              const Call call(self, Call::kRead);
-             Check(SaveLayer(call.layer(), path));
+             Check(SaveLayer(call.context(), call.layer(), path));
            })
       .def("save_checkpoint", [](Layer& self, const Path& path) {
         const Call call(self, Call::kRead);

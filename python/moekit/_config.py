@@ -1,6 +1,7 @@
 """Configs as dicts, and where published models are. The core checks what a config says."""
 
 import errno
+import glob
 import json
 import os
 import re
@@ -44,23 +45,32 @@ def existing(path: PathLike) -> Path:
     return path
 
 
-def find_model(model: PathLike, revision: str | None) -> Path:
-    """A local path as it is. A name on the Hugging Face Hub is downloaded to its cache."""
+def find_model(model: PathLike, revision: str | None, layer: int | None) -> Path:
+    """A local path as it is. Of a name on the Hugging Face Hub, that layer is downloaded."""
     is_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)
     if not is_name or os.path.exists(model) or str(model).endswith(".safetensors"):
         return existing(model)
+    return _download(str(model), revision, layer)
+
+
+def _download(name: str, revision: str | None, layer: int | None) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ImportError as error:
         raise ImportError(
-            f"{model} is not a local path, and downloading it needs `pip install huggingface_hub`"
+            f"{name} is not a local path, and downloading it needs `pip install huggingface_hub`"
         ) from error
-    return Path(
-        snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=["*.json", "*.safetensors"],
-            # Some repositories hold their weights a second time, in another layout.
-            ignore_patterns=["*/*", "consolidated*"],
-        )
-    )
+    folder = Path(snapshot_download(name, revision=revision, allow_patterns=["config.json"]))
+    _core.check_model_config(folder)
+
+    def fetch(*patterns: str) -> None:
+        # The folder is named after its commit, which a new upload cannot change.
+        snapshot_download(name, revision=folder.name, allow_patterns=list(patterns))
+
+    whole, index = "model.safetensors", "model.safetensors.index.json"
+    fetch(whole, index)
+    if (folder / whole).exists() or (folder / index).exists():
+        fetch(*map(glob.escape, _core.shards_of_layer(folder, layer)))
+    else:
+        fetch("model*.safetensors")
+    return folder

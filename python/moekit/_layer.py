@@ -4,7 +4,9 @@ import json
 import math
 import operator
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -74,6 +76,11 @@ def _mask(mask: ArrayLike | None, x: Any) -> NDArray[np.uint8] | None:
     check_per_token("mask", mask.shape, tuple(x.shape))
     if not np.isin(mask, (0, 1)).all():
         raise ValueError("mask must hold only 1 for a token and 0 for padding")
+    if mask.dtype.kind == "f" and mask.size and not mask.any():
+        raise ValueError(
+            "mask holds floats that are all 0, as an additive mask may: "
+            "give 1 for a token, or use booleans"
+        )
     return mask.astype(np.uint8).ravel()
 
 
@@ -107,6 +114,24 @@ class MoELayer:
         self._auxiliary_loss = 0.0
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """All that a checkpoint holds, and the backend. As in PyTorch, no gradients."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "layer")
+            (self.save_checkpoint if self._configured else self.save)(path)
+            return vars(self) | {"_core": (self._core.config(), path.read_bytes())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        config, content = state["_core"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "layer")
+            path.write_bytes(content)
+            if state["_configured"]:
+                core = _core.Layer.load_checkpoint_on(path, config)
+            else:
+                core = _core.Layer.load(path, None, config)
+        vars(self).update(state, _core=core)
+
     @classmethod
     def from_pretrained(
         cls,
@@ -121,7 +146,7 @@ class MoELayer:
 
         The weights keep their stored format unless `weights` names another.
         """
-        path = find_model(model, revision)
+        path = find_model(model, revision, layer)
         config = json.loads(_core.Layer.stored_config(path, layer, weights))
         config["backend"]["threads"] = threads
         return cls.__new__(cls)._adopt(_core.Layer.load(path, layer, to_text(config)))
@@ -138,7 +163,10 @@ class MoELayer:
         return cls.__new__(cls)._adopt(core, configured=True)
 
     def save(self, path: PathLike) -> None:
-        """Writes the config and the weights. The file appears whole or not at all."""
+        """Writes the config and the weights. The file appears whole or not at all.
+
+        A file that holds more, such as a checkpoint or other layers, is not replaced.
+        """
         self._core.save(os.path.expanduser(path))
 
     def save_checkpoint(self, path: PathLike) -> None:

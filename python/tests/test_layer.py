@@ -1,6 +1,8 @@
 """moekit.MoELayer."""
 
+import copy
 import json
+import pickle
 import sys
 import threading
 import tracemalloc
@@ -112,6 +114,8 @@ def test_padding_is_not_read(layer, x):
         (lambda f, x: f(x[1:], out=x[:-1]), ValueError, "overlaps"),
         (lambda f, x: f(x, mask=[]), ValueError, r"mask is \[0\], but must be \[10\]"),
         (lambda f, x: f(x, mask=[-np.inf] * 10), ValueError, "0 for padding"),
+        (lambda f, x: f(x, mask=[0] * 9 + [-10000]), ValueError, "0 for padding"),
+        (lambda f, x: f(x, mask=np.zeros(10)), ValueError, "additive"),
         (lambda f, x: f(x, token_ids=[2**32] * 10), ValueError, "32 bits"),
         (lambda f, x: f(x, top_k=9), ValueError, "top_k is 9"),
         (lambda f, x: f(x, top_k=0), ValueError, "top_k is 0"),
@@ -198,6 +202,38 @@ def test_saving_and_resuming_keep_every_bit(layer, x, tmp_path):
     assert_array_equal(MoELayer.load(tmp_path / "layer")(x), layer(x))
     resumed = MoELayer.load_checkpoint(tmp_path / "checkpoint")
     assert train(resumed, x, 3) == train(layer, x, 3)
+
+
+def test_a_layer_is_not_saved_over_a_checkpoint(layer, tmp_path):
+    path = tmp_path / "checkpoint"
+    layer.save_checkpoint(path)
+    before = path.read_bytes()
+    with pytest.raises((OSError, ValueError), match="would be lost"):
+        MoELayer.load(path).save(path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "weights", ["f32", "bf16", "f16", "int8", "int4", "fp8", "int4_grouped", "mxfp4"]
+)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_has_the_same_bits(config, x, weights, duplicate):
+    config["experts"] |= {"weights": weights, "scale_group": 8}
+    layer = MoELayer(config | {"backend": {"threads": 1}})
+    twin = duplicate(layer)
+    assert twin.config == layer.config
+    assert_array_equal(twin(x), layer(x))
+    twin.set_parameter("experts.down", np.zeros(twin.shapes["experts.down"]))
+    assert layer(x).any()
+
+
+def test_a_copy_trains_on_as_the_original_does(config, x):
+    layer = MoELayer(config | {"backend": {"type": "eigen"}})
+    layer.configure_training(learning_rate=0.02, frozen="router")
+    train(layer, x, 3)
+    twin = copy.deepcopy(layer)
+    assert twin.config == layer.config
+    assert train(twin, x, 3) == train(layer, x, 3)
 
 
 def test_threads_share_a_layer_that_is_being_written(layer, x):

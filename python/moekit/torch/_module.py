@@ -147,7 +147,7 @@ class MoE(nn.Module):
         **options: Any,
     ) -> Self:
         """One layer of a folder, a file or a Hub name. A rank reads only its own experts."""
-        return cls(_Stored(find_model(model, revision), layer), **options)
+        return cls(_Stored(find_model(model, revision, layer), layer), **options)
 
     @property
     def _division(self) -> Division | None:
