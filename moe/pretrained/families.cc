@@ -290,6 +290,7 @@ constexpr std::string_view kRows = R"json({
   "names": {"block": "ffn.", "selection_bias": "gate.bias", "table": "gate.tid2eid",
             "experts": "w123", "shared_layout": "w123"}},
 "axk1": {"refuse": "it normalises the output of its MoE block"},
+"deepseek_v41": {"refuse": "it routes image tokens with a bias of their own"},
 "doge": {"refuse": "its experts are single neurons, found by product keys"},
 "ergo": {"refuse": "it normalises the output of each expert"},
 "ernie4_5_vl_moe": {"refuse": "it has one router and set of experts for text, and another for images"},
