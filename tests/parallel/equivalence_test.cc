@@ -275,13 +275,13 @@ TEST(Ranks, WriteTheFilesThatOneProcessWrites) {
                              .value();
     ASSERT_OK(SaveCheckpoint(context, part, of_all));
     EXPECT_TRUE(Contents(of_all) == Contents(of_one));
-    ASSERT_OK(SaveLayer(whole.layer(), of_one));
-    ASSERT_OK(SaveLayer(part.layer(), of_all));
-    EXPECT_TRUE(Contents(of_all) == Contents(of_one));
+    ASSERT_OK(SaveLayer(whole.layer(), of_one + ".layer"));
+    ASSERT_OK(SaveLayer(part.layer(), of_all + ".layer"));
+    EXPECT_TRUE(Contents(of_all + ".layer") == Contents(of_one + ".layer"));
 
     SafetensorsWriter alone;
     AddLayer(alone, context, 0, StoredLayer::Of(part.layer()));
-    EXPECT_REFUSED(alone.Write(of_one), "is divided among ranks");
+    EXPECT_REFUSED(alone.Write(of_one + ".layer"), "is divided among ranks");
   });
 }
 

@@ -82,8 +82,9 @@ TEST(Checkpoint, OpensAsAPlainLayer) {
   ASSERT_OK(layer.Forward(context, b.batch(), b.View(b.y)));
   EXPECT_EQ(a.y, b.y);
 
-  ASSERT_OK(SaveLayer(layer, path));
-  EXPECT_REFUSED(LoadCheckpoint(context, path), "no state of training");
+  ASSERT_OK(SaveLayer(layer, path + ".plain"));
+  EXPECT_REFUSED(LoadCheckpoint(context, path + ".plain"),
+                 "no state of training");
 }
 
 TEST(Checkpoint, KeepsWeightsThatWereWrittenAfterTheLastStep) {
