@@ -29,7 +29,7 @@ class Relu final : public WeighingRouter {
             setup.options.Float("initial_penalty", 1e-8,
                                 "strength of the sparsity penalty; 0 for none",
                                 {0, kStrongest}))) {
-    traits_.alters_gradient = true;
+    traits_.has_loss = true;
   }
 
   absl::Status Select(Context& context, const RouterInput& input,
@@ -55,23 +55,31 @@ class Relu final : public WeighingRouter {
   void WeighBackward(Context& context, const RouterInput& input,
                      const Routing& chosen, std::span<const float> grad_weights,
                      const LogitGradients& grad) const override {
-    const auto load = context.scratch().Allocate<int64_t>(input.experts());
-    std::ranges::fill(load, 0);
-    for (const int32_t expert : chosen.experts) ++load[expert];
-    const double tokens = input.tokens();
-    const double penalty_per_load = input.mode == Mode::kInference
-                                        ? 0
-                                        : strength_->values()[0] *
-                                              input.experts() /
-                                              (target_ * tokens * tokens);
     input.ForEachToken(context, [&](int64_t token, std::span<float>) {
       for (const int64_t i : chosen.AssignmentsOf(token)) {
         const int32_t expert = chosen.experts[i];
         if (input.LogitsOf(token)[expert] <= 0) continue;  // Only if replayed.
-        grad.logits.Row(token)[expert] +=
-            grad_weights[i] + penalty_per_load * load[expert];
+        grad.logits.Row(token)[expert] += grad_weights[i];
       }
     });
+  }
+
+  double Loss(Context& /*context*/, const RouterLossInput& input,
+              Tensor grad_logits) const override {
+    const double tokens = input.tokens;
+    const double penalty_per_load = strength_->values()[0] * input.logits.cols /
+                                    (target_ * tokens * tokens);
+    double loss = 0;
+    for (int64_t token = 0; token < input.chosen.tokens(); ++token) {
+      for (const int32_t expert : input.chosen.ExpertsOf(token)) {
+        const float logit = input.logits.Row(token)[expert];
+        if (logit <= 0) continue;  // Only if replayed.
+        const double slope = penalty_per_load * input.load[expert];
+        loss += slope * logit;
+        if (grad_logits.present()) grad_logits.Row(token)[expert] += slope;
+      }
+    }
+    return loss;
   }
 
   void Update(std::span<const int64_t> load, int64_t tokens) override {

@@ -28,6 +28,25 @@ absl::Status StatusOf(int code) {
   return absl::UnavailableError(absl::StrCat("MPI: ", text.substr(0, length)));
 }
 
+absl::Status CheckThreadLevel() {
+  int started = 0;
+  int level = MPI_THREAD_SINGLE;
+  MPI_Initialized(&started);
+  if (started != 0) MPI_Query_thread(&level);
+  if (level < MPI_THREAD_FUNNELED) {
+    return absl::FailedPreconditionError(
+        "a layer has worker threads: start MPI with MPI_Init_thread, which "
+        "must grant MPI_THREAD_FUNNELED or more");
+  }
+  int on_main_thread = 0;
+  MPI_Is_thread_main(&on_main_thread);
+  if (on_main_thread != 0 || level >= MPI_THREAD_SERIALIZED)
+    return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "MPI has granted MPI_THREAD_FUNNELED: make this call from the thread "
+      "that started MPI, or ask MPI_Init_thread for MPI_THREAD_SERIALIZED");
+}
+
 // One side of an MPI_Alltoallv.
 struct Blocks {
   // Returns the number of items.
@@ -53,11 +72,13 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override {
     int finalized = 0;
     MPI_Finalized(&finalized);
-    if (finalized == 0 && !stuck_ && communicator_ != MPI_COMM_NULL)
+    if (finalized == 0 && !stuck_ && communicator_ != MPI_COMM_NULL &&
+        CheckThreadLevel().ok())
       MPI_Comm_free(&communicator_);
   }
 
   absl::Status Join(MPI_Comm communicator) {
+    MOE_RETURN_IF_ERROR(CheckThreadLevel());
     MOE_RETURN_IF_ERROR(
         Wait(MPI_Comm_idup(communicator, &communicator_, &request_), 0));
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
@@ -71,6 +92,7 @@ class MpiTransport final : public Transport {
 
   absl::Status ExchangeCounts(std::span<const int64_t> sent,
                               std::span<int64_t> received) override {
+    MOE_RETURN_IF_ERROR(CheckThreadLevel());
     const int block = static_cast<int>(sent.size()) / ranks_;
     return Wait(MPI_Ialltoall(sent.data(), block, MPI_INT64_T, received.data(),
                               block, MPI_INT64_T, communicator_, &request_),
@@ -78,6 +100,7 @@ class MpiTransport final : public Transport {
   }
 
   absl::Status AllToAll(const Parcel& parcel) override {
+    MOE_RETURN_IF_ERROR(CheckThreadLevel());
     const int64_t items = std::max(sent_.Set(parcel.sent_counts),
                                    received_.Set(parcel.received_counts));
     if (std::max(items, parcel.item_bytes) > kMostItems) {
@@ -98,6 +121,7 @@ class MpiTransport final : public Transport {
   }
 
   absl::Status AllReduce(const Numbers& numbers) override {
+    MOE_RETURN_IF_ERROR(CheckThreadLevel());
     MPI_Datatype type = MPI_INT64_T;
     if (numbers.type == Numbers::kFloat) type = MPI_FLOAT;
     if (numbers.type == Numbers::kDouble) type = MPI_DOUBLE;

@@ -13,8 +13,12 @@
 
 namespace moe {
 
-// All the ranks of `communicator` call it, after MPI_Init. It works on a
-// duplicate, so the caller's own messages are safe.
+// All the ranks of `communicator` call it, after MPI_Init_thread. It works on
+// a duplicate, so the caller's own messages are safe.
+//
+// A layer has threads of its own, so MPI must grant MPI_THREAD_FUNNELED at
+// least. To make calls from any thread but the main one, it must grant
+// MPI_THREAD_SERIALIZED. Anything else is refused.
 //
 // A call fails once it has waited for `time_limit`. MPI cannot cancel it, and
 // may still use its buffers: after any failure, call nothing but MPI_Abort.

@@ -147,7 +147,7 @@ class CudaBackend final : public Backend {
     if (plan.rows() == 0) return absl::OkStatus();
     Multiply(context, plan, x, By::kToken, GpuMatrix::Of(*linear.weight),
              {BiasOf(context, linear), activation, linear.weight->spec().gated,
-              hidden, pre});
+              hidden, pre, linear.addend});
     return absl::OkStatus();
   }
 

@@ -11,14 +11,14 @@
 #include "absl/status/statusor.h"
 #include "cuda_runtime.h"
 #include "moe/base/context.h"
-#include "moe/base/device.h"
+#include "moe/device/accelerator.h"
 
 namespace moe::cuda {
 
 // Throws DeviceFailure, unless `error` is success. `doing` goes in the message.
 void Check(cudaError_t error, std::string_view doing);
 
-class Gpu final : public Device {
+class Gpu final : public Accelerator {
  public:
   // Makes a GPU the thread's current one for as long as it lives.
   class Use {
@@ -42,6 +42,11 @@ class Gpu final : public Device {
   void Transfer(const void* from, void* to, int64_t bytes) override;
   std::unique_ptr<Stream> Open(void* handle) override;
   const DeviceKernels& kernels() const override { return kernels_; }
+  // recorder.cc
+  std::unique_ptr<Recorder> NewRecorder() const override;
+  // kernels/array_copy.cu.cc
+  void ReadArray(Context& context, const ArrayView& values,
+                 const ParameterSpec& spec, Tensor to) const override;
 
   // Waits for the work on every stream.
   void Wait() const;

@@ -1,12 +1,16 @@
 // A weight matrix in a GPU's memory: the rows of its Format, unchanged. So that
 // any shape suits 16-byte loads and CUTLASS, each group is padded with zeros to
 // whole vectors of rows, and a row of floats to whole vectors of columns.
+//
+// A format that no kernel can read is decoded on the host as it is written. The
+// GPU then holds bf16, and the host the rows themselves.
 
 #ifndef BACKENDS_CUDA_GPU_MATRIX_H_
 #define BACKENDS_CUDA_GPU_MATRIX_H_
 
 #include <cstdint>
 
+#include "backends/cuda/gpu.h"
 #include "backends/cuda/layout.h"
 #include "moe/base/buffer.h"
 #include "moe/base/tensor.h"
@@ -14,6 +18,18 @@
 #include "moe/parameters/parameter.h"
 
 namespace moe::cuda {
+
+// What the words on the GPU are. Each has a reader in kernels/weight_readers.h.
+enum class Encoding : uint8_t {
+  kF32,
+  kBF16,
+  kF16,
+  kInt8,
+  kInt4,
+  kMxfp4,
+  kFp8,
+  kInt4Grouped
+};
 
 // What a kernel needs to find a row.
 struct MatrixView {
@@ -34,8 +50,7 @@ struct MatrixView {
 
 class GpuMatrix final : public Parameter {
  public:
-  using Parameter::CountWrite;
-  using Parameter::Parameter;
+  explicit GpuMatrix(ParameterSpec spec);
 
   // `parameter` is from the CUDA backend's NewMatrix.
   static const GpuMatrix& Of(const Parameter& parameter) {
@@ -46,21 +61,37 @@ class GpuMatrix final : public Parameter {
   static DType ProductType(const Format& format);
   DType product_type() const { return ProductType(spec().format); }
 
-  MatrixView view() const;
+  Encoding encoding() const { return encoding_; }
+  MatrixView view() const {
+    return ViewOf(borrowed_ != nullptr ? borrowed_ : words_.As<uint32_t>());
+  }
 
-  // Ends any borrowing. The values are then unspecified.
-  void UseOwnMemory();
-  // As DeviceKernels::Lend.
-  bool Borrow(ConstTensor values);
+  // Before a kernel changes the values in place: counts a write, and queues a
+  // copy of any that are borrowed.
+  void BeginUpdate(Context& context);
 
   bool LivesOnDevice() const override { return true; }
   void ReadEncoded(RowRange range, uint32_t* words) const override;
 
  private:
   absl::Status Store(Context& context, EncodedRows source) override;
+  // Values in the GPU's memory that have another layout, or another type, are
+  // copied to the scratch memory of the context's side on that GPU.
+  absl::Status Adopt(Context& context, const ArrayView& values) override;
+  absl::Status AdoptThroughHost(Context& context, const ArrayView& values);
 
+  const Gpu& gpu() const { return *static_cast<const Gpu*>(device()); }
+  MatrixView ViewOf(uint32_t* words) const;
+  int64_t DeviceWords() const;
+  bool HasLayoutOf(const ArrayView& values) const;
+  bool decodes_on_host() const { return on_device_ != spec().format; }
+  uint32_t* HostRows(RowRange range) const;
+
+  Format on_device_;
+  Encoding encoding_;
   Buffer words_;
   uint32_t* borrowed_ = nullptr;
+  Buffer host_words_;
 };
 
 }  // namespace moe::cuda

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backends/cuda/gpu.h"
-#include "backends/cuda/kernels/gpu_kernels.h"
 
 namespace moe::cuda {
 namespace {
@@ -62,8 +61,8 @@ class GraphRecorder final : public Recorder {
 
 }  // namespace
 
-std::unique_ptr<Recorder> GpuKernels::NewRecorder(Device& device) const {
-  return std::make_unique<GraphRecorder>(static_cast<const Gpu&>(device));
+std::unique_ptr<Recorder> Gpu::NewRecorder() const {
+  return std::make_unique<GraphRecorder>(*this);
 }
 
 }  // namespace moe::cuda

@@ -3,17 +3,44 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <mutex>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "moe/base/status.h"
 #include "moe/base/thread_pool.h"
 
 namespace moe {
+namespace {
+
+class HostStream final : public Stream {
+ public:
+  void Copy(ConstTensor from, Tensor to) override {
+    for (int64_t row = 0; row < to.rows; ++row)
+      Copy(from.At(row), to.At(row), to.cols * SizeOf(to.type));
+  }
+  void Copy(const void* from, void* to, int64_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  void FillWithZeros(Tensor tensor) override {
+    for (int64_t row = 0; row < tensor.rows && tensor.cols > 0; ++row)
+      std::memset(tensor.At(row), 0, tensor.cols * SizeOf(tensor.type));
+  }
+  void Wait() override {}
+  bool Capturing() const override { return false; }
+};
+
+}  // namespace
 
 Context::Context(int threads)
     : executor_(std::make_shared<ThreadPool>(threads)) {}
+
+Stream* Context::stream() const {
+  static absl::NoDestructor<HostStream> host;
+  return stream_ == nullptr ? host.get() : stream_.get();
+}
 
 Context& Context::On(Device* device) {
   if (device == this->device()) return *this;

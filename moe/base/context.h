@@ -44,10 +44,11 @@ class Context {
   // null. Each has scratch memory of its own, kept as long as the host's.
   Context& On(Device* device);
   Context& host() { return device() == nullptr ? *this : *host_; }
+  // Never null: the host has a stream too.
+  Stream* stream() const;
   // These are null, or false, in the host's context.
   Device* device() const { return scratch_.device(); }
-  Stream* stream() const { return stream_.get(); }
-  bool Capturing() const { return stream_ != nullptr && stream_->Capturing(); }
+  bool Capturing() const { return stream()->Capturing(); }
   bool DeviceHolds(const void* address) const {
     return device() != nullptr && device()->Holds(address);
   }

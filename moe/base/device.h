@@ -14,9 +14,8 @@
 
 namespace moe {
 
-class DeviceKernels;  // moe/device/kernels.h
-
-// Work runs in the order in which it was queued. For one thread at a time.
+// Work runs in the order in which it was queued; on the host's stream, at once.
+// For one thread at a time.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -34,7 +33,8 @@ class Stream {
   virtual bool Capturing() const = 0;
 };
 
-// Lives as long as the process. Thread-safe.
+// Lives as long as the process. Thread-safe. One that runs layers is an
+// Accelerator, of moe/device/accelerator.h.
 class Device {
  public:
   virtual ~Device() = default;
@@ -53,8 +53,6 @@ class Device {
 
   // `handle` is the device's own name for a stream; null is its default one.
   virtual std::unique_ptr<Stream> Open(void* handle) = 0;
-
-  virtual const DeviceKernels& kernels() const = 0;
 };
 
 }  // namespace moe

@@ -6,28 +6,16 @@
 #define MOE_BASE_MEMORY_H_
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
+#include "moe/base/system.h"
 
 namespace moe {
 
 // Asking takes a fraction of a millisecond, too long for less than this.
 inline constexpr int64_t kLeastCheckedBytes = 16 << 20;
-
-struct FreeMemory {
-  // The least that the machine, with its swap, and the control groups leave.
-  // Cached files count as free. `root` holds `proc` and `sys`.
-  static FreeMemory Physical(const std::filesystem::path& root = "/");
-  // The same, or what the resource limits leave if that is less. Past those,
-  // allocation fails by itself.
-  static FreeMemory Now();
-
-  int64_t bytes;
-  std::string_view where;  // Such as "on this machine".
-};
 
 // A ResourceExhausted error, unless that much more memory is free. `what` comes
 // before "needs", as in "the layer".

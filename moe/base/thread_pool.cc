@@ -1,7 +1,5 @@
 #include "moe/base/thread_pool.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -13,21 +11,13 @@
 
 #include "hwy/cache_control.h"
 #include "moe/base/buffer.h"
-#include "moe/base/cpu_count.h"
+#include "moe/base/system.h"
 
 namespace moe {
 namespace {
 
 // Longer than the serial work between two stages, and several wake-ups' worth.
 constexpr std::chrono::microseconds kSpinTime{200};
-
-// How many forks lie between the first process and this one.
-int ForkDepth() {
-  static int depth = 0;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { ++depth; });
-  return depth;
-}
 
 // Returns whether `ready` came true within kSpinTime. Yields now and then, in
 // case the thread that it waits for needs this core.
@@ -54,11 +44,11 @@ class ThreadPool::Crew {
 
   ~Crew() {
     stopping_ = true;
-    Announce();
+    Announce(std::ssize(threads_));
     for (std::thread& thread : threads_) thread.join();
   }
 
-  bool lost_in_fork() const { return fork_depth_ != ForkDepth(); }
+  bool lost_in_fork() const { return forks_ != ForkCount(); }
 
   void Run(int workers, int64_t count, const Task& task) {
     const std::lock_guard lock(turn_);
@@ -68,7 +58,7 @@ class ThreadPool::Crew {
     finished_ = 0;
     unfinished_ = count;
     unclaimed_ = count;
-    Announce();
+    Announce(count - 1);
     Work(0);
     if (!SpinUntil([&] { return finished_.load() != 0; })) finished_.wait(0);
   }
@@ -85,30 +75,40 @@ class ThreadPool::Crew {
     }
   }
 
-  void Announce() {
+  // Spinning threads see a new round by themselves. Sleepers are woken only to
+  // make up `helpers`.
+  void Announce(int64_t helpers) {
     ++round_;
-    round_.notify_all();
+    const int64_t asleep = asleep_;
+    const int64_t missing = helpers - (std::ssize(threads_) - asleep);
+    if (missing >= asleep) return round_.notify_all();
+    for (int64_t i = 0; i < missing; ++i) round_.notify_one();
   }
 
-  // A claimed task keeps its job alive, so the job is read only after a claim.
+  // A task keeps its job alive from its claim until it is reported as done. So
+  // the job is read only after a claim, and a thread reports only once.
   void Work(int worker) {
-    for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--) {
+    if (unclaimed_ <= 0) return;  // A latecomer leaves the line shared.
+    int64_t done = 0;
+    for (int64_t left = unclaimed_--; left > 0; left = unclaimed_--, ++done)
       (*task_)(count_ - left, worker);
-      if (--unfinished_ == 0) {
-        finished_ = 1;
-        finished_.notify_one();
-      }
+    if (done > 0 && (unfinished_ -= done) == 0) {
+      finished_ = 1;
+      finished_.notify_one();
     }
   }
 
   void Serve(int worker) {
     for (uint32_t seen = round_; !stopping_; seen = round_) {
       Work(worker);
-      if (!SpinUntil([&] { return round_ != seen; })) round_.wait(seen);
+      if (SpinUntil([&] { return round_ != seen; })) continue;
+      ++asleep_;
+      round_.wait(seen);
+      --asleep_;
     }
   }
 
-  const int fork_depth_ = ForkDepth();
+  const int forks_ = ForkCount();
   std::mutex turn_;
   std::once_flag started_;
   std::vector<std::thread> threads_;
@@ -117,7 +117,8 @@ class ThreadPool::Crew {
   const Task* task_ = nullptr;
   int64_t count_ = 0;
   alignas(kCacheLine) std::atomic<int64_t> unclaimed_ = 0;
-  std::atomic<int64_t> unfinished_ = 0;
+  alignas(kCacheLine) std::atomic<int64_t> unfinished_ = 0;
+  alignas(kCacheLine) std::atomic<int> asleep_ = 0;
   alignas(kCacheLine) std::atomic<uint32_t> finished_ = 0;
 };
 

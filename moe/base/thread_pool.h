@@ -1,6 +1,7 @@
 // The default executor. The caller works too, and waits for the tasks rather
 // than for the threads, so a thread that the system has not scheduled delays
-// nothing. Threads spin between the stages of a call and then sleep.
+// nothing. Threads spin between the stages of a call and then sleep, and a
+// stage wakes no more of them than it has tasks.
 //
 // Concurrent callers take turns. The child of a fork starts new threads.
 //

@@ -9,25 +9,35 @@
 
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
+#include "moe/device/kernels.h"
 #include "moe/routing/plan.h"
 
 namespace moe {
 
 // to[r] = w * from[t]. `to` may be bf16.
-void GatherRows(Context& context, const Plan& plan, ConstTensor from,
-                Tensor to);
+inline void GatherRows(Context& context, const Plan& plan, ConstTensor from,
+                       Tensor to) {
+  KernelsOf(context)->GatherRows(context, plan, from, to);
+}
 
 // y[t] += w * from[r or t]
-void SumRows(Context& context, const Plan& plan, ConstTensor from, By by,
-             Tensor y);
+inline void SumRows(Context& context, const Plan& plan, ConstTensor from, By by,
+                    Tensor y) {
+  KernelsOf(context)->SumRows(context, plan, from, by, y);
+}
 
 // products[r] = a[t] . b[r or t], unless `products` is empty.
-void DotRows(Context& context, const Plan& plan, ConstTensor a, ConstTensor b,
-             By by, std::span<float> products);
+inline void DotRows(Context& context, const Plan& plan, ConstTensor a,
+                    ConstTensor b, By by, std::span<float> products) {
+  if (!products.empty())
+    KernelsOf(context)->DotRows(context, plan, a, b, by, products);
+}
 
 // sums[e] += w * from[r]
-void SumGroups(Context& context, const Plan& plan, ConstTensor from,
-               Tensor sums);
+inline void SumGroups(Context& context, const Plan& plan, ConstTensor from,
+                      Tensor sums) {
+  KernelsOf(context)->SumGroups(context, plan, from, sums);
+}
 
 }  // namespace moe
 

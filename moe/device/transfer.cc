@@ -1,10 +1,8 @@
 #include "moe/device/transfer.h"
 
 #include <cstdint>
-#include <cstring>
 
 #include "moe/device/kernels.h"
-#include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
@@ -26,6 +24,13 @@ ConstTensor Upload(Context& context, ConstTensor tensor) {
   return copy;
 }
 
+Tensor Upload(Context& context, Tensor tensor) {
+  const ConstTensor near = Upload(context, ConstTensor(tensor));
+  // It is the caller's memory, or scratch.
+  return {const_cast<void*>(near.data), near.type, near.rows, near.cols,
+          near.stride};
+}
+
 ConstTensor Download(Context& context, ConstTensor tensor, Arena& arena) {
   if (tensor.rows == 0 || !context.DeviceHolds(tensor.data)) return tensor;
   const Tensor copy = AllocateLike(tensor, arena);
@@ -33,37 +38,19 @@ ConstTensor Download(Context& context, ConstTensor tensor, Arena& arena) {
   return copy;
 }
 
-Plan PlanOn(Context& context, const Routing& routing, int64_t expert_count,
-            Arena& keep) {
-  if (context.device() == nullptr) {
-    return Plan::FromRouting(routing, expert_count, keep);
-  }
-  Arena& staging = context.host().scratch();
-  const Arena::Scope scope(staging);
-  Plan plan = Plan::FromRouting(routing, expert_count, staging);
-  plan.assignment_offsets = routing.offsets;
-  return Upload(context, plan, keep);
-}
-
 Plan Upload(Context& context, const Plan& plan, Arena& keep) {
+  if (Reaches(context, plan.offsets.data())) return plan;
   return {.offsets = Upload(context, plan.offsets, keep),
           .tokens = Upload(context, plan.tokens, keep),
           .weights = Upload(context, plan.weights, keep),
           .row_of_assignment = Upload(context, plan.row_of_assignment, keep),
-          .device_rows = plan.rows(),
-          .assignment_offsets = Upload(context, plan.assignment_offsets, keep)};
+          .assignment_offsets = Upload(context, plan.assignment_offsets, keep),
+          .slots = plan.slots,
+          .row_bound = plan.rows()};
 }
 
 void CopyTensor(Context& context, ConstTensor from, Tensor to) {
   if (to.rows == 0) return;
-  if (context.device() == nullptr) {
-    context.ForRanges(to.rows, to.cols, [&](int64_t begin, int64_t end, int) {
-      for (int64_t row = begin; row < end; ++row) {
-        ConvertRow(from.type, from.At(row), to.type, to.At(row), to.cols);
-      }
-    });
-    return;
-  }
   const Arena::Scope scope(context.scratch());
   const bool direct = Reaches(context, to.data);
   if (from.type == to.type && direct != Reaches(context, from.data)) {
@@ -75,16 +62,7 @@ void CopyTensor(Context& context, ConstTensor from, Tensor to) {
 }
 
 Tensor FillWithZeros(const Context& context, Tensor tensor) {
-  if (context.device() != nullptr) {
-    context.stream()->FillWithZeros(tensor);
-    return tensor;
-  }
-  context.ForRanges(
-      tensor.rows, tensor.cols, [&](int64_t begin, int64_t end, int) {
-        for (int64_t row = begin; row < end; ++row) {
-          std::memset(tensor.At(row), 0, tensor.cols * SizeOf(tensor.type));
-        }
-      });
+  KernelsOf(context)->FillWithZeros(context, tensor);
   return tensor;
 }
 

@@ -20,6 +20,7 @@ bool Reaches(const Context& context, const void* address);
 
 // `tensor` if the context reaches it, or else a copy in its scratch memory.
 ConstTensor Upload(Context& context, ConstTensor tensor);
+Tensor Upload(Context& context, Tensor tensor);
 // `tensor` if it is in main memory, or else a copy in `arena`, the host's.
 ConstTensor Download(Context& context, ConstTensor tensor, Arena& arena);
 
@@ -41,12 +42,9 @@ std::span<const T> Download(Context& context, std::span<const T> values,
   return copy;
 }
 
-// The same for a plan with `row_of_assignment` and `assignment_offsets`.
+// The same for a plan in main memory. To sum by token, a device needs its way
+// back from tokens to rows.
 Plan Upload(Context& context, const Plan& plan, Arena& keep);
-
-// The plan of a valid routing in main memory, on the context's side, in `keep`.
-Plan PlanOn(Context& context, const Routing& routing, int64_t expert_count,
-            Arena& keep);
 
 // Between tensors of one shape, each on either side, converting the type.
 void CopyTensor(Context& context, ConstTensor from, Tensor to);

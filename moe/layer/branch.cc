@@ -60,47 +60,48 @@ Json::Value SharedOptions(const LayerConfig& config) {
 
 }  // namespace
 
-absl::StatusOr<Branch> Branch::Routed(const LayerConfig& config,
-                                      const Backend& backend,
-                                      ParameterSet& parameters) {
-  Branch branch;
+absl::StatusOr<std::unique_ptr<Branch>> Branch::Routed(
+    const LayerConfig& config, const Backend& backend,
+    ParameterSet& parameters) {
+  auto branch = std::make_unique<Branch>();
   MOE_ASSIGN_OR_RETURN(const auto new_router,
                        FindPlugin<Router>("router", config.router.type));
   Options routing = PluginOptions("router", config.router.options);
   Router::Setup router{config.routing_choices(), config.router.top_k, routing,
                        parameters};
-  branch.gate_ = std::make_unique<Gate>(
-      GateSetup{"router", config.d_model, router.experts, router.top_k, routing,
-                backend, parameters, config.router.type,
-                NoiseSeed(config, parameters.partition())},
+  branch->router_ = std::make_unique<RouterStage>(
+      RouterStageSetup{"router", config.d_model, router.experts, router.top_k,
+                       routing, backend, parameters, config.router.type,
+                       NoiseSeed(config, parameters.partition())},
       new_router(router));
   MOE_RETURN_IF_ERROR(routing.Finish());
-  MOE_RETURN_IF_ERROR(Within("the router " + config.router.type,
-                             CheckGroups(branch.gate_->router().gating().groups,
-                                         router.experts, router.top_k)));
+  MOE_RETURN_IF_ERROR(
+      Within("the router " + config.router.type,
+             CheckGroups(branch->router_->router().gating().groups,
+                         router.experts, router.top_k)));
 
   MOE_ASSIGN_OR_RETURN(const auto new_experts,
                        FindPlugin<Expert>("experts", config.experts.type));
   Options options = PluginOptions("experts", config.experts.options);
-  branch.experts_ = CreateRoutedExperts(config.experts, new_experts,
-                                        {.prefix = "experts",
-                                         .count = config.experts.count,
-                                         .d_model = config.d_model,
-                                         .hidden = config.experts.hidden,
-                                         .weights = config.experts.weights,
-                                         .routed = true,
-                                         .options = options,
-                                         .backend = backend,
-                                         .parameters = parameters});
+  branch->experts_ = CreateRoutedExperts(config.experts, new_experts,
+                                         {.prefix = "experts",
+                                          .count = config.experts.count,
+                                          .d_model = config.d_model,
+                                          .hidden = config.experts.hidden,
+                                          .weights = config.experts.weights,
+                                          .routed = true,
+                                          .options = options,
+                                          .backend = backend,
+                                          .parameters = parameters});
   MOE_RETURN_IF_ERROR(options.Finish());
   return branch;
 }
 
-absl::StatusOr<Branch> Branch::Shared(const LayerConfig& config,
-                                      const Backend& backend,
-                                      ParameterSet& parameters) {
+absl::StatusOr<std::unique_ptr<Branch>> Branch::Shared(
+    const LayerConfig& config, const Backend& backend,
+    ParameterSet& parameters) {
   const SharedExpertsConfig& shared = config.shared_experts;
-  Branch branch;
+  auto branch = std::make_unique<Branch>();
   MOE_ASSIGN_OR_RETURN(
       const auto new_experts,
       FindPlugin<Expert>("shared_experts",
@@ -116,14 +117,14 @@ absl::StatusOr<Branch> Branch::Shared(const LayerConfig& config,
       .options = options,
       .backend = backend,
       .parameters = parameters};
-  branch.experts_ = new_experts(setup);
+  branch->experts_ = new_experts(setup);
   MOE_RETURN_IF_ERROR(options.Finish());
   if (shared.gated) {
     Options none("shared_gate", Json::Value());
-    branch.gate_ =
-        std::make_unique<Gate>(GateSetup{"shared_gate", config.d_model, 1, 1,
-                                         none, backend, parameters},
-                               std::make_unique<SigmoidSwitch>());
+    branch->router_ = std::make_unique<RouterStage>(
+        RouterStageSetup{"shared_gate", config.d_model, 1, 1, none, backend,
+                         parameters},
+        std::make_unique<SigmoidSwitch>());
   }
   return branch;
 }
@@ -133,23 +134,26 @@ absl::StatusOr<BranchRecord> Branch::Forward(Context& context,
                                              const RecordMemory& keep,
                                              SavedTensors* saved) const {
   BranchRecord record;
-  if (gate_ == nullptr) {
+  if (router_ == nullptr) {
     record.plan = Plan::Dense(batch.x.rows, keep.work);
   } else {
-    MOE_ASSIGN_OR_RETURN(record.gate, gate_->Forward(context, batch, keep));
-    record.plan = PlanOf(context, record.gate, keep.work);
+    MOE_ASSIGN_OR_RETURN(record.router, router_->Forward(context, batch, keep));
+    record.plan = PlanOf(context, record.router, keep);
   }
   MOE_RETURN_IF_ERROR(
       experts_->Forward(context, record.plan, batch.x, y, saved));
   return record;
 }
 
-Plan Branch::PlanOf(Context& context, const GateRecord& record,
-                    Arena& keep) const {
-  return record.stayed_on_device()
-             ? KernelsOf(context)->Sort(context, record.slots, gate_->experts(),
-                                        keep)
-             : PlanOn(context, record.routing, gate_->experts(), keep);
+Plan Branch::PlanOf(Context& context, const RouterRecord& record,
+                    const RecordMemory& keep) const {
+  const int64_t experts = router_->experts();
+  if (record.has_slots())
+    return KernelsOf(context)->Sort(context, record.slots, experts, keep.work);
+  return Upload(
+      context,
+      Plan::FromRouting(context.host(), record.routing, experts, keep.host),
+      keep.work);
 }
 
 absl::Status Branch::Backward(Context& context, const Batch& batch,
@@ -158,16 +162,16 @@ absl::Status Branch::Backward(Context& context, const Batch& batch,
                               ConstTensor grad_logits, Tensor grad_x,
                               Gradients& gradients) const {
   const Arena::Scope scope(context.scratch());
-  const bool through_gate =
-      gate_ != nullptr &&
-      (grad_x.present() || gate_->HasTrackedParameter(gradients));
-  const std::span<float> grad_weights =
-      context.scratch().Allocate<float>(through_gate ? record.plan.rows() : 0);
+  const bool through_router =
+      router_ != nullptr &&
+      (grad_x.present() || router_->HasTrackedParameter(gradients));
+  const std::span<float> grad_weights = context.scratch().Allocate<float>(
+      through_router ? std::ssize(record.plan.row_of_assignment) : 0);
   MOE_RETURN_IF_ERROR(BackwardExperts(context, batch.x, record.plan, saved,
                                       grad_y, grad_x, grad_weights, gradients));
-  if (!through_gate) return absl::OkStatus();
-  return gate_->Backward(context, batch, record.gate, grad_weights, grad_logits,
-                         grad_x, gradients);
+  if (!through_router) return absl::OkStatus();
+  return router_->Backward(context, batch, record.router, grad_weights,
+                           grad_logits, grad_x, gradients);
 }
 
 absl::Status Branch::BackwardExperts(Context& context, ConstTensor x,
@@ -178,17 +182,12 @@ absl::Status Branch::BackwardExperts(Context& context, ConstTensor x,
                                      Gradients& gradients) const {
   const Arena::Scope scope(context.scratch());
   const std::span<float> by_row =
-      context.scratch().Allocate<float>(std::ssize(grad_weights));
+      context.scratch().Allocate<float>(grad_weights.empty() ? 0 : plan.rows());
   MOE_RETURN_IF_ERROR(experts_->Backward(context, plan, x, saved, grad_y,
                                          grad_x, by_row, gradients));
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    const int64_t count = std::ssize(by_row);
-    device->CopyRows(context, {by_row.data(), count, 1}, plan.row_of_assignment,
-                     {grad_weights.data(), count, 1});
-    return absl::OkStatus();
-  }
-  for (size_t i = 0; i < grad_weights.size(); ++i)
-    grad_weights[i] = by_row[plan.row_of_assignment[i]];
+  KernelsOf(context)->CopyRows(
+      context, {by_row.data(), std::ssize(by_row), 1}, plan.row_of_assignment,
+      {grad_weights.data(), std::ssize(grad_weights), 1});
   return absl::OkStatus();
 }
 

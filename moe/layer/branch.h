@@ -1,5 +1,5 @@
-// One term of a layer's sum: a bank of experts behind a gate. The routed
-// experts are a branch, and so are the shared ones, whose gate is optional.
+// One term of a layer's sum: a bank of experts behind a router. The routed
+// experts are a branch, and so are the shared ones, whose router is optional.
 
 #ifndef MOE_LAYER_BRANCH_H_
 #define MOE_LAYER_BRANCH_H_
@@ -10,26 +10,21 @@
 
 #include "absl/status/statusor.h"
 #include "moe/config/config.h"
-#include "moe/layer/gate.h"
+#include "moe/layer/router_stage.h"
 #include "moe/plugin/expert.h"
 #include "moe/routing/plan.h"
 
 namespace moe {
 
-struct BranchRecord {
-  GateRecord gate;
-  Plan plan;
-};
-
 class Branch {
  public:
   // These find the config's plugins, which add their parameters.
-  static absl::StatusOr<Branch> Routed(const LayerConfig& config,
-                                       const Backend& backend,
-                                       ParameterSet& parameters);
-  static absl::StatusOr<Branch> Shared(const LayerConfig& config,
-                                       const Backend& backend,
-                                       ParameterSet& parameters);
+  static absl::StatusOr<std::unique_ptr<Branch>> Routed(
+      const LayerConfig& config, const Backend& backend,
+      ParameterSet& parameters);
+  static absl::StatusOr<std::unique_ptr<Branch>> Shared(
+      const LayerConfig& config, const Backend& backend,
+      ParameterSet& parameters);
 
   // Routes `batch`, which has no padding, and adds the experts' sum to `y`.
   // The record's memory comes from `keep`. `saved` may be null.
@@ -51,14 +46,15 @@ class Branch {
                                Gradients& gradients) const;
 
   // The plan of a record's routing, on the context's side.
-  Plan PlanOf(Context& context, const GateRecord& record, Arena& keep) const;
+  Plan PlanOf(Context& context, const RouterRecord& record,
+              const RecordMemory& keep) const;
 
   // Null if every token takes the one expert with weight 1.
-  Gate* gate() const { return gate_.get(); }
+  RouterStage* router() const { return router_.get(); }
   const Expert& experts() const { return *experts_; }
 
  private:
-  std::unique_ptr<Gate> gate_;
+  std::unique_ptr<RouterStage> router_;
   std::unique_ptr<Expert> experts_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "moe/base/device.h"
 
@@ -21,10 +20,11 @@ const Routing& Cache::choices() const {
 ConstTensor Cache::logits() const {
   const ConstTensor remote = device_logits();
   if (remote.present() && (captured_ || !logits_.present())) {
-    Fetch(std::span(remote.Row(0), remote.rows * remote.stride),
-          fetched_logits_);
+    fetched_logits_.Reset();
     logits_ = remote;
-    logits_.data = fetched_logits_.data();
+    logits_.data = Fetch(std::span(remote.Row(0), remote.rows * remote.stride),
+                         fetched_logits_)
+                       .data();
   }
   return logits_;
 }
@@ -44,31 +44,23 @@ void Cache::Clear(Device* device, bool captured) {
 }
 
 template <typename T>
-void Cache::Fetch(std::span<const T> remote, std::vector<T>& copy) const {
-  copy.resize(remote.size());
-  saved_.arena().device()->Transfer(remote.data(), copy.data(),
-                                    remote.size_bytes());
+std::span<const T> Cache::Fetch(std::span<const T> values, Arena& arena) const {
+  Device* device = saved_.arena().device();
+  if (device == nullptr) return values;
+  const std::span<T> copy = arena.Allocate<T>(std::ssize(values));
+  device->Transfer(values.data(), copy.data(), values.size_bytes());
+  return copy;
 }
 
 void Cache::FetchRouting() const {
   const SlotRouting& remote = device_routing();
   if (remote.slots == 0 || !(captured_ || routing_.offsets.empty())) return;
-  auto& [offsets, experts, weights] = fetched_routing_;
-  Fetch(remote.experts, experts);
-  Fetch(remote.weights, weights);
-  offsets.assign(real_tokens() + 1, 0);
-  int64_t used = 0;
-  for (int64_t i = 0; i < std::ssize(experts); ++i) {
-    if (experts[i] >= 0 && experts[i] < experts_) {
-      experts[used] = experts[i];
-      weights[used++] = weights[i];
-    }
-    offsets[i / remote.slots + 1] = used;
-  }
-  experts.resize(used);
-  weights.resize(used);
-  padded_offsets_.Reset();
-  routing_ = choices_ = padding_.WithPadding(fetched_routing_, padded_offsets_);
+  Arena& arena = fetched_routing_;
+  arena.Reset();
+  const SlotRouting near = {remote.slots, Fetch(remote.experts, arena),
+                            Fetch(remote.weights, arena)};
+  routing_ = choices_ =
+      padding_.WithPadding(near.ToRouting(experts_, arena), arena);
 }
 
 }  // namespace moe

@@ -11,11 +11,10 @@
 
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "moe/base/tensor.h"
-#include "moe/layer/branch.h"
 #include "moe/layer/padding.h"
+#include "moe/layer/records.h"
 #include "moe/plugin/saved_tensors.h"
 #include "moe/routing/batch.h"
 #include "moe/routing/routing.h"
@@ -37,8 +36,8 @@ class Cache {
   // The same before any were dropped for lack of capacity. Replay this one.
   const Routing& choices() const;
   int64_t dropped() const {
-    return routed_.gate.choices.assignments() -
-           routed_.gate.routing.assignments();
+    return routed_.router.choices.assignments() -
+           routed_.router.routing.assignments();
   }
 
   // The batch as the router saw it, with the padding taken out. Its `x` is
@@ -48,10 +47,10 @@ class Cache {
   ConstTensor logits() const;
   int64_t real_tokens() const { return padding_.real_tokens(); }
 
-  // Of the real tokens, in the memory of the layer's device, with no waiting.
-  // The routing has no slots if it was made on the host.
-  const SlotRouting& device_routing() const { return routed_.gate.slots; }
-  ConstTensor device_logits() const { return routed_.gate.projected; }
+  // Of the real tokens, on the side that the layer runs on, with no waiting.
+  // A ragged routing has no slots.
+  const SlotRouting& device_routing() const { return routed_.router.slots; }
+  ConstTensor device_logits() const { return routed_.router.projected; }
 
   // The most memory that a pass has needed here.
   int64_t bytes() const { return saved_.arena().peak_bytes(); }
@@ -65,8 +64,9 @@ class Cache {
   // Empties it, for a pass on `device` that may be `captured` in a graph.
   void Clear(Device* device, bool captured);
   RecordMemory memory() { return {saved_.host_arena(), saved_.arena()}; }
+  // `values` in main memory, which may take a copy in `arena`.
   template <typename T>
-  void Fetch(std::span<const T> remote, std::vector<T>& copy) const;
+  std::span<const T> Fetch(std::span<const T> values, Arena& arena) const;
   void FetchRouting() const;
 
   Keep keep_;
@@ -76,10 +76,9 @@ class Cache {
   int64_t weights_version_ = 0;
   int64_t experts_ = 0;
   SavedTensors saved_;
-  // After a pass on a device, these are filled when they are asked for.
-  mutable OwnedRouting fetched_routing_;
-  mutable std::vector<float> fetched_logits_;
-  mutable Arena padded_offsets_;
+  // If the routing has slots, these are filled when they are asked for.
+  mutable Arena fetched_routing_;
+  mutable Arena fetched_logits_;
   mutable Routing routing_;
   mutable Routing choices_;
   mutable ConstTensor logits_;

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "moe/base/status.h"
-#include "moe/device/kernels.h"
 
 namespace moe {
 namespace {
@@ -73,9 +72,7 @@ absl::Status CheckInMainMemory(const Context& context, const Batch& batch) {
   return absl::OkStatus();
 }
 
-absl::Status CheckSlotRouting(const Context& context,
-                              const SlotRouting& routing, int64_t tokens,
-                              int64_t experts) {
+absl::Status CheckSlotRouting(const SlotRouting& routing, int64_t tokens) {
   const int64_t size = std::ssize(routing.experts);
   if (routing.slots < 1 || size % routing.slots != 0 ||
       size / routing.slots != tokens || std::ssize(routing.weights) != size) {
@@ -83,16 +80,6 @@ absl::Status CheckSlotRouting(const Context& context,
                    routing.weights.size(), " weights, but must have ",
                    routing.slots, " of each, at least 1, for each of ", tokens,
                    " tokens");
-  }
-  if (context.device() == nullptr ||
-      (size > 0 && !(context.DeviceHolds(routing.experts.data()) &&
-                     context.DeviceHolds(routing.weights.data())))) {
-    return Invalid("a SlotRouting must be in the memory of the layer's device");
-  }
-  if (experts > DeviceKernels::kMostExperts) {
-    return Invalid("a device sorts at most ", DeviceKernels::kMostExperts,
-                   " experts, not ", experts,
-                   ": give the routing in main memory");
   }
   return absl::OkStatus();
 }

@@ -24,9 +24,7 @@ absl::Status CheckBatch(const Batch& batch, const LayerConfig& config,
 // The arrays of a batch that the host reads, whichever side the layer runs on.
 absl::Status CheckInMainMemory(const Context& context, const Batch& batch);
 
-absl::Status CheckSlotRouting(const Context& context,
-                              const SlotRouting& routing, int64_t tokens,
-                              int64_t experts);
+absl::Status CheckSlotRouting(const SlotRouting& routing, int64_t tokens);
 
 }  // namespace moe
 

@@ -6,10 +6,12 @@
 #include <memory>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "moe/base/memory.h"
 #include "moe/base/random.h"
 #include "moe/base/status.h"
+#include "moe/layer/branch.h"
 #include "moe/layer/layer.h"
 #include "moe/layer/on_ranks.h"
 
@@ -26,6 +28,11 @@ double BytesOnHost(const ParameterSet& parameters) {
 }
 
 }  // namespace
+
+MoELayer::MoELayer() = default;
+MoELayer::MoELayer(MoELayer&&) noexcept = default;
+MoELayer& MoELayer::operator=(MoELayer&&) noexcept = default;
+MoELayer::~MoELayer() = default;
 
 absl::StatusOr<MoELayer> MoELayer::Compose(
     const LayerConfig& config, std::shared_ptr<const Partition> partition) {
@@ -77,15 +84,20 @@ absl::StatusOr<MoELayer> MoELayer::ComposePart(const LayerConfig& config,
 }
 
 absl::Status MoELayer::Place() {
-  MOE_ASSIGN_OR_RETURN(device_, backend_->OpenDevice());
-  if (device_ == nullptr) return absl::OkStatus();
+  MOE_ASSIGN_OR_RETURN(Device * device, backend_->OpenDevice());
+  if (device == nullptr) return absl::OkStatus();
+  device_ = dynamic_cast<Accelerator*>(device);
+  if (device_ == nullptr) {
+    return Invalid("backend.type: the device of \"", config_.backend.type,
+                   "\" must be an Accelerator, of moe/device/accelerator.h");
+  }
   const auto refuse = [&](std::string_view section, std::string_view type) {
     return absl::UnimplementedError(absl::StrCat(
         section, ".type: the expert \"", type,
         "\" works in main memory, so it cannot run on the backend \"",
         config_.backend.type, "\""));
   };
-  if (!routed_.experts().RunsOnDevices())
+  if (!routed_->experts().RunsOnDevices())
     return refuse("experts", config_.experts.type);
   if (shared_ && !shared_->experts().RunsOnDevices()) {
     return refuse("shared_experts", config_.shared_experts.type.value_or(""));
@@ -94,7 +106,8 @@ absl::Status MoELayer::Place() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+absl::StatusOr<MoELayer> MoELayer::Create(Context& context,
+                                          const LayerConfig& config,
                                           Initializer initialize,
                                           const Parallelism& parallelism) {
   absl::StatusOr<MoELayer> created =
@@ -103,10 +116,9 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
         MOE_RETURN_IF_ERROR(layer.Place());
         MOE_RETURN_IF_ERROR(
             CheckMemory("the layer", BytesOnHost(layer.parameters_)));
-        Context context = layer.NewContext();
         for (int64_t i = 0; i < layer.parameters_.size(); ++i) {
           Parameter& parameter = layer.parameters_[i];
-          const absl::Status status = initialize(context, parameter);
+          const absl::Status status = initialize(context.host(), parameter);
           if (absl::IsResourceExhausted(status)) {
             return Within("a layer of " + BytesText(layer.Summary().bytes) +
                               ", before the backend pads it",
@@ -123,14 +135,28 @@ absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
   return created;
 }
 
-absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+absl::StatusOr<MoELayer> MoELayer::Create(Context& context,
+                                          const LayerConfig& config,
                                           const Parallelism& parallelism) {
   return Create(
-      config,
-      [&](Context& context, Parameter& parameter) {
-        return parameter.Initialize(context, RandomKey(config.seed));
+      context, config,
+      [&](Context& host, Parameter& parameter) {
+        return parameter.Initialize(host, RandomKey(config.seed));
       },
       parallelism);
+}
+
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+                                          Initializer initialize,
+                                          const Parallelism& parallelism) {
+  Context context(config.backend.threads);
+  return Create(context, config, initialize, parallelism);
+}
+
+absl::StatusOr<MoELayer> MoELayer::Create(const LayerConfig& config,
+                                          const Parallelism& parallelism) {
+  Context context(config.backend.threads);
+  return Create(context, config, parallelism);
 }
 
 absl::StatusOr<MoELayer> MoELayer::CreateEmpty(const LayerConfig& config,
@@ -153,6 +179,14 @@ absl::StatusOr<MoELayer> MoELayer::FromJson(std::string_view config) {
 absl::StatusOr<LayerSummary> MoELayer::Describe(const LayerConfig& config) {
   MOE_ASSIGN_OR_RETURN(const MoELayer layer, Compose(config));
   return layer.Summary();
+}
+
+std::vector<OptionInfo> MoELayer::CommonRouterOptions(const Backend& backend) {
+  Options options("router", {});
+  ParameterSet parameters;
+  const RouterStage stage({"router", 1, 1, 1, options, backend, parameters},
+                          std::make_unique<Router>());
+  return {options.declared().begin(), options.declared().end()};
 }
 
 LayerSummary MoELayer::Summary() const {

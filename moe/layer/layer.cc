@@ -8,9 +8,11 @@
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/device/transfer.h"
+#include "moe/layer/branch.h"
 #include "moe/layer/checks.h"
 #include "moe/layer/on_ranks.h"
 #include "moe/layer/padding.h"
+#include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
@@ -22,7 +24,7 @@ std::span<const T> CopyOf(std::span<const T> values, Arena& arena) {
   return copy;
 }
 
-// Within a device's memory.
+// From either side to the context's.
 SlotRouting CopyOf(Context& context, const SlotRouting& routing, Arena& arena) {
   const auto copy = [&]<typename T>(std::span<const T> values) {
     const std::span<T> to = arena.Allocate<T>(std::ssize(values));
@@ -112,14 +114,14 @@ absl::StatusOr<MoELayer::Call> MoELayer::Admit(Context& context,
 
 void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
   if (cache == nullptr) return;
-  if (const GateRecord& gate = call.routed.gate; !gate.stayed_on_device()) {
-    cache->routing_ = call.padding.WithPadding(gate.routing, call.keep.host);
-    cache->choices_ = call.padding.WithPadding(gate.choices, call.keep.host);
-    cache->logits_ = gate.logits;
+  if (const RouterRecord& router = call.routed.router; !router.has_slots()) {
+    cache->routing_ = call.padding.WithPadding(router.routing, call.keep.host);
+    cache->choices_ = call.padding.WithPadding(router.choices, call.keep.host);
+    cache->logits_ = router.logits;
   }
   cache->pass_ = call.saved != nullptr ? pass : Cache::Pass::kNone;
   cache->layer_id_ = id_;
-  cache->experts_ = routed_experts();
+  cache->experts_ = routing_choices();
   cache->weights_version_ = parameters_.Version();
   cache->padding_ = call.padding;
   cache->real_batch_ = call.batch;
@@ -134,15 +136,15 @@ absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
-    const Tensor sum = call.padding.BeginSum(side, y, call.batch.x);
-    MOE_ASSIGN_OR_RETURN(call.routed, routed_.Forward(side, call.batch, sum,
-                                                      call.keep, call.saved));
+    const Tensor sum = call.padding.NewAccumulator(side, y, call.batch.x);
+    MOE_ASSIGN_OR_RETURN(call.routed, routed_->Forward(side, call.batch, sum,
+                                                       call.keep, call.saved));
     if (shared_) {
       MOE_ASSIGN_OR_RETURN(call.shared,
                            shared_->Forward(side, {.x = call.batch.x}, sum,
                                             call.keep, call.saved));
     }
-    call.padding.FinishSum(side, sum, y);
+    call.padding.StoreAccumulator(side, sum, y);
     Record(call, Cache::Pass::kLayer, cache);
     return absl::OkStatus();
   });
@@ -152,10 +154,19 @@ absl::Status MoELayer::Route(Context& context, const Batch& batch,
                              Cache& cache) const {
   return Guarded(context, [&](Context& side) {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, &cache));
-    MOE_ASSIGN_OR_RETURN(call.routed.gate,
-                         gate().Forward(side, call.batch, call.keep));
+    MOE_ASSIGN_OR_RETURN(call.routed.router, routed_->router()->Forward(
+                                                 side, call.batch, call.keep));
     Record(call, Cache::Pass::kNone, &cache);
     return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Routing> MoELayer::RouteLogits(Context& context,
+                                              const Batch& batch,
+                                              ConstTensor logits,
+                                              Arena& keep) const {
+  return CatchFailures([&] {
+    return routed_->router()->Route(context.host(), batch, logits, keep);
   });
 }
 
@@ -165,7 +176,7 @@ absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
   return Together(context, nullptr, [&](Context& side) {
     Arena& scratch = side.host().scratch();
     MOE_RETURN_IF_ERROR(CheckInMainMemory(side, {.replay = &routing}));
-    MOE_RETURN_IF_ERROR(routing.Check(x.rows, routed_experts(), scratch));
+    MOE_RETURN_IF_ERROR(routing.Check(x.rows, routing_choices(), scratch));
     if (routing.weights.size() != routing.experts.size()) {
       return Invalid("the routing has ", routing.weights.size(),
                      " weights for ", routing.experts.size(), " assignments");
@@ -174,9 +185,9 @@ absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
     const std::span<const float> weights = CopyOf(routing.weights, scratch);
     MOE_ASSIGN_OR_RETURN(Call call,
                          Admit(side, {.x = x, .replay = &routing}, cache));
-    call.routed.gate.routing = *call.batch.replay;
-    call.routed.gate.routing.weights = CopyOf(weights, call.keep.host);
-    call.routed.gate.choices = call.routed.gate.routing;
+    call.routed.router.routing = *call.batch.replay;
+    call.routed.router.routing.weights = CopyOf(weights, call.keep.host);
+    call.routed.router.choices = call.routed.router.routing;
     return FinishExperts(side, call, y, cache);
   });
 }
@@ -185,13 +196,16 @@ absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const SlotRouting& routing, Tensor y,
                                   Cache* cache) const {
   return Together(context, nullptr, [&](Context& side) {
-    MOE_RETURN_IF_ERROR(
-        CheckSlotRouting(side, routing, x.rows, routed_experts()));
+    MOE_RETURN_IF_ERROR(CheckSlotRouting(routing, x.rows));
     // The routing may be a view of this very cache, which Admit empties.
     const SlotRouting held =
-        cache == nullptr ? routing : CopyOf(side, routing, side.scratch());
+        cache != nullptr
+            ? CopyOf(side, routing, side.scratch())
+            : SlotRouting{routing.slots,
+                          Upload(side, routing.experts, side.scratch()),
+                          Upload(side, routing.weights, side.scratch())};
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, {.x = x}, cache));
-    call.routed.gate.slots =
+    call.routed.router.slots =
         cache == nullptr ? held : CopyOf(side, held, call.keep.work);
     return FinishExperts(side, call, y, cache);
   });
@@ -201,13 +215,47 @@ absl::Status MoELayer::FinishExperts(Context& context, Call& call, Tensor y,
                                      Cache* cache) const {
   MOE_RETURN_IF_ERROR(
       CheckShape("the output", y, call.padding.tokens(), config_.d_model));
-  call.routed.plan = routed_.PlanOf(context, call.routed.gate, call.keep.work);
-  const Tensor sum = call.padding.BeginSum(context, y, call.batch.x);
-  MOE_RETURN_IF_ERROR(routed_.experts().Forward(context, call.routed.plan,
-                                                call.batch.x, sum, call.saved));
-  call.padding.FinishSum(context, sum, y);
+  call.routed.plan = routed_->PlanOf(context, call.routed.router, call.keep);
+  const Tensor sum = call.padding.NewAccumulator(context, y, call.batch.x);
+  MOE_RETURN_IF_ERROR(routed_->experts().Forward(
+      context, call.routed.plan, call.batch.x, sum, call.saved));
+  call.padding.StoreAccumulator(context, sum, y);
   Record(call, Cache::Pass::kExperts, cache);
   return absl::OkStatus();
+}
+
+absl::Status MoELayer::CheckOwnCache(const Cache& cache) const {
+  if (cache.layer_id_ == id_) return absl::OkStatus();
+  return absl::FailedPreconditionError("the cache is from another layer");
+}
+
+absl::StatusOr<double> MoELayer::RouterLoss(Context& context,
+                                            const Cache& cache) const {
+  const RouterStage& router = *routed_->router();
+  if (!router.HasLoss(cache.real_batch_)) return 0.0;
+  MOE_RETURN_IF_ERROR(CheckOwnCache(cache));
+  return CatchFailures([&] {
+    return router.Loss(context.host(), cache.routed_.router,
+                       RanksOf(partition()), {});
+  });
+}
+
+absl::StatusOr<ConstTensor> MoELayer::WithRouterLoss(Context& context,
+                                                     const Cache& cache,
+                                                     ConstTensor grad_logits,
+                                                     float weight) const {
+  const RouterStage& router = *routed_->router();
+  if (!router.HasLoss(cache.real_batch_)) return grad_logits;
+  Context& host = context.host();
+  const Tensor own = ScratchZeros(host, cache.real_tokens(), routing_choices());
+  MOE_RETURN_IF_ERROR(
+      router.Loss(host, cache.routed_.router, RanksOf(partition()), own)
+          .status());
+  const Tensor sum = ScratchZeros(host, own.rows, own.cols);
+  if (grad_logits.present()) CopyTensor(context, grad_logits, sum);
+  for (int64_t t = 0; t < sum.rows; ++t)
+    AddScaled(weight, DType::kF32, own.Row(t), std::span(sum.Row(t), sum.cols));
+  return ConstTensor(sum);
 }
 
 absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
@@ -219,8 +267,7 @@ absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
             : "BackwardExperts needs a cache in which RunExperts kept its "
               "activations");
   }
-  if (cache.layer_id_ != id_)
-    return absl::FailedPreconditionError("the cache is from another layer");
+  MOE_RETURN_IF_ERROR(CheckOwnCache(cache));
   if (cache.weights_version_ != parameters_.Version()) {
     return absl::FailedPreconditionError(
         "the weights have changed since the cache was filled");
@@ -234,8 +281,8 @@ absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
 
 absl::Status MoELayer::Backward(Context& context, const Cache& cache,
                                 ConstTensor grad_y, Tensor grad_x,
-                                Gradients& gradients,
-                                ConstTensor grad_logits) const {
+                                Gradients& gradients, ConstTensor grad_logits,
+                                float router_loss_weight) const {
   return Together(context, &gradients, [&](Context& side) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x));
@@ -243,21 +290,23 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
       if (grad_logits.type != DType::kF32)
         return Invalid("the logits' gradient must be f32");
       MOE_RETURN_IF_ERROR(CheckShape("the logits' gradient", grad_logits,
-                                     cache.real_tokens(), routed_experts()));
+                                     cache.real_tokens(), routing_choices()));
     }
+    MOE_ASSIGN_OR_RETURN(grad_logits, WithRouterLoss(side, cache, grad_logits,
+                                                     router_loss_weight));
     const Batch& batch = cache.real_batch_;
     const ConstTensor real_grad_y =
         cache.padding_.RealRows(side, grad_y, side.scratch());
-    const Tensor sum = cache.padding_.BeginSum(side, grad_x, real_grad_y);
-    MOE_RETURN_IF_ERROR(routed_.Backward(side, batch, cache.routed_,
-                                         cache.saved_, real_grad_y, grad_logits,
-                                         sum, gradients));
+    const Tensor sum = cache.padding_.NewAccumulator(side, grad_x, real_grad_y);
+    MOE_RETURN_IF_ERROR(routed_->Backward(side, batch, cache.routed_,
+                                          cache.saved_, real_grad_y,
+                                          grad_logits, sum, gradients));
     if (shared_) {
       MOE_RETURN_IF_ERROR(shared_->Backward(side, {.x = batch.x}, cache.shared_,
                                             cache.saved_, real_grad_y, {}, sum,
                                             gradients));
     }
-    cache.padding_.FinishSum(side, sum, grad_x);
+    cache.padding_.StoreAccumulator(side, sum, grad_x);
     return absl::OkStatus();
   });
 }
@@ -270,28 +319,31 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kExperts, grad_y, grad_x));
     const Plan& plan = cache.routed_.plan;
-    if (!grad_weights.empty() && std::ssize(grad_weights) != plan.rows()) {
+    const size_t assignments = plan.row_of_assignment.size();
+    if (!grad_weights.empty() && grad_weights.size() != assignments) {
       return Invalid("the weights' gradient has ", grad_weights.size(),
-                     " entries for ", plan.rows(), " assignments");
+                     " entries for ", assignments, " assignments");
     }
     const Tensor wanted(grad_weights.data(), 1, std::ssize(grad_weights));
     const bool direct = !wanted.present() || Reaches(side, wanted.data);
     const std::span<float> found =
         direct ? grad_weights : side.scratch().Allocate<float>(wanted.cols);
     const ConstTensor near_grad_y = Upload(side, grad_y);
-    const Tensor sum = cache.padding_.BeginSum(side, grad_x, near_grad_y);
-    MOE_RETURN_IF_ERROR(routed_.BackwardExperts(side, cache.real_batch_.x, plan,
-                                                cache.saved_, near_grad_y, sum,
-                                                found, gradients));
+    const Tensor sum = cache.padding_.NewAccumulator(side, grad_x, near_grad_y);
+    MOE_RETURN_IF_ERROR(
+        routed_->BackwardExperts(side, cache.real_batch_.x, plan, cache.saved_,
+                                 near_grad_y, sum, found, gradients));
     if (!direct) CopyTensor(side, {found.data(), 1, wanted.cols}, wanted);
-    cache.padding_.FinishSum(side, sum, grad_x);
+    cache.padding_.StoreAccumulator(side, sum, grad_x);
     return absl::OkStatus();
   });
 }
 
+const Router& MoELayer::router() const { return routed_->router()->router(); }
+
 absl::Status MoELayer::UpdateRouter(std::span<const int64_t> load,
                                     int64_t tokens) {
-  return routed_.gate()->Update(load, tokens);
+  return routed_->router()->Update(load, tokens);
 }
 
 }  // namespace moe

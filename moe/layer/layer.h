@@ -16,7 +16,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -26,16 +25,21 @@
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
 #include "moe/config/config.h"
-#include "moe/layer/branch.h"
+#include "moe/config/options.h"
+#include "moe/device/accelerator.h"
 #include "moe/layer/cache.h"
 #include "moe/parallel/partition.h"
 #include "moe/parameters/gradients.h"
 #include "moe/parameters/parameter_set.h"
 #include "moe/plugin/backend.h"
+#include "moe/plugin/expert.h"
+#include "moe/plugin/router.h"
 #include "moe/routing/batch.h"
 #include "moe/routing/routing.h"
 
 namespace moe {
+
+class Branch;
 
 // The size of a layer, which its config alone decides.
 struct LayerSummary {
@@ -61,6 +65,15 @@ class MoELayer {
                                          Initializer initialize,
                                          const Parallelism& parallelism = {});
 
+  // The same two on the caller's threads. Those above start the config's.
+  static absl::StatusOr<MoELayer> Create(Context& context,
+                                         const LayerConfig& config,
+                                         const Parallelism& parallelism = {});
+  static absl::StatusOr<MoELayer> Create(Context& context,
+                                         const LayerConfig& config,
+                                         Initializer initialize,
+                                         const Parallelism& parallelism = {});
+
   // With no memory for weights. It refuses to run until each parameter has been
   // written, or has borrowed its values.
   static absl::StatusOr<MoELayer> CreateEmpty(
@@ -68,6 +81,13 @@ class MoELayer {
 
   // Checks the whole config, plugin options too, and allocates no weights.
   static absl::StatusOr<LayerSummary> Describe(const LayerConfig& config);
+
+  // The options that a config can give to any router.
+  static std::vector<OptionInfo> CommonRouterOptions(const Backend& backend);
+
+  MoELayer(MoELayer&&) noexcept;
+  MoELayer& operator=(MoELayer&&) noexcept;
+  ~MoELayer();
 
   // With the threads that the config asks for.
   Context NewContext() const { return Context(config_.backend.threads); }
@@ -79,12 +99,17 @@ class MoELayer {
   // Routing alone; the result is `cache.routing()`.
   absl::Status Route(Context& context, const Batch& batch, Cache& cache) const;
 
+  // Its steps after the projection, on the host, for f32 `logits`, [T, E], and
+  // a valid batch with no padding. The result's memory comes from `keep`.
+  absl::StatusOr<Routing> RouteLogits(Context& context, const Batch& batch,
+                                      ConstTensor logits, Arena& keep) const;
+
   // The routed experts alone, on the caller's routing.
   absl::Status RunExperts(Context& context, ConstTensor x,
                           const Routing& routing, Tensor y,
                           Cache* cache = nullptr) const;
 
-  // The same for a routing in the memory of the layer's device.
+  // The same for [T, K] ids and weights, on either side.
   absl::Status RunExperts(Context& context, ConstTensor x,
                           const SlotRouting& routing, Tensor y,
                           Cache* cache = nullptr) const;
@@ -92,17 +117,24 @@ class MoELayer {
   // The backward pass of the Forward that filled `cache`; it is refused if the
   // weights have changed since. Writes `grad_x` if it is present, and adds to
   // `gradients`. `grad_logits`, if present, is a further f32 gradient of
-  // `cache.logits()`, from an auxiliary loss.
+  // `cache.logits()`, from an auxiliary loss. The gradient of RouterLoss is
+  // added with the given weight.
   absl::Status Backward(Context& context, const Cache& cache,
                         ConstTensor grad_y, Tensor grad_x, Gradients& gradients,
-                        ConstTensor grad_logits = {}) const;
+                        ConstTensor grad_logits = {},
+                        float router_loss_weight = 1) const;
 
   // The same for RunExperts. Also writes the gradient of the routing's weights,
-  // unless `grad_weights` is empty.
+  // unless `grad_weights` is empty. That of an unused slot is 0.
   absl::Status BackwardExperts(Context& context, const Cache& cache,
                                ConstTensor grad_y, Tensor grad_x,
                                std::span<float> grad_weights,
                                Gradients& gradients) const;
+
+  // The router's own loss, such as the penalty of `relu`, in the pass that
+  // filled `cache`. It is 0 outside training, and for most routers. Ranks call
+  // it together, and each gets its own tokens' part.
+  absl::StatusOr<double> RouterLoss(Context& context, const Cache& cache) const;
 
   // Lets the router update its buffers, once a step, from how many of the
   // step's `tokens` each expert got. For a selection bias that is
@@ -111,13 +143,14 @@ class MoELayer {
 
   const LayerConfig& config() const { return config_; }
   // Null if the layer runs on the host.
-  Device* device() const { return device_; }
-  const Gate& gate() const { return *routed_.gate(); }
-  const Router& router() const { return gate().router(); }
+  Accelerator* device() const { return device_; }
+  const Router& router() const;
   // Of the whole layer, even on one of several ranks.
   LayerSummary Summary() const;
   // Null unless the experts are divided among ranks.
   const Partition* partition() const { return parameters_.partition(); }
+  // E: what the router chooses among, identity experts included.
+  int64_t routing_choices() const { return config_.routing_choices(); }
   int64_t routed_experts() const { return config_.routing_choices(); }
   int64_t shared_experts() const { return config_.shared_experts.count; }
   int64_t top_k() const { return config_.router.top_k; }
@@ -129,7 +162,7 @@ class MoELayer {
  private:
   struct Call;
 
-  MoELayer() = default;
+  MoELayer();
 
   // A layer whose parameters have no values yet.
   static absl::StatusOr<MoELayer> Compose(
@@ -157,16 +190,22 @@ class MoELayer {
                              Cache* cache) const;
   // Fills `cache`, if there is one, from a call that succeeded.
   void Record(const Call& call, Cache::Pass pass, Cache* cache) const;
+  absl::Status CheckOwnCache(const Cache& cache) const;
+  // `grad_logits`, which may be absent, plus `weight` times RouterLoss's.
+  absl::StatusOr<ConstTensor> WithRouterLoss(Context& context,
+                                             const Cache& cache,
+                                             ConstTensor grad_logits,
+                                             float weight) const;
   absl::Status CheckBackward(const Cache& cache, Cache::Pass pass,
                              ConstTensor grad_y, Tensor grad_x) const;
 
   LayerConfig config_;
   uint64_t id_ = 0;
   std::unique_ptr<Backend> backend_;
-  Device* device_ = nullptr;
+  Accelerator* device_ = nullptr;
   ParameterSet parameters_;
-  Branch routed_;
-  std::optional<Branch> shared_;
+  std::unique_ptr<Branch> routed_;
+  std::unique_ptr<Branch> shared_;  // May be null.
 };
 
 }  // namespace moe

@@ -131,11 +131,10 @@ absl::Status RunOnRanks(Context& context, const ParameterSet& parameters,
     Context& here =
         context.On(ranks.takes_device_memory() ? parameter.device() : nullptr);
     const std::span<float> values = gradients->Of(parameter, here);
-    const bool on_device = here.device() != nullptr;
-    if (on_device) here.stream()->Wait();
-    return ranks.Sum(
-        {parameter.spec().name},
-        {values.data(), std::ssize(values), Numbers::kFloat, on_device});
+    here.stream()->Wait();
+    return ranks.Sum({parameter.spec().name},
+                     {values.data(), std::ssize(values), Numbers::kFloat,
+                      here.device() != nullptr});
   };
   absl::Status status;
   if (ranks.rank() > 0) status = ForEachCopied(parameters, gradients, forget);

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <span>
 
 #include "moe/device/kernels.h"
 #include "moe/device/transfer.h"
-#include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
@@ -38,20 +36,9 @@ ConstTensor Padding::CopyRealRows(Context& context, ConstTensor all,
     CopyTensor(context, all, real);
     return real;
   }
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    const Arena::Scope scope(context.scratch());
-    device->CopyRows(context, Upload(context, all), RealTokensOn(context),
-                     real);
-    return real;
-  }
-  context.ForRanges(tokens_, all.cols,
-                    [&](int64_t begin, int64_t end, int /*worker*/) {
-                      for (int64_t t = begin; t < end; ++t) {
-                        if (IsReal(t))
-                          ConvertRow(all.type, all.At(t), all.type,
-                                     real.At(RealBefore(t)), all.cols);
-                      }
-                    });
+  const Arena::Scope scope(context.scratch());
+  KernelsOf(context)->CopyRows(context, Upload(context, all),
+                               RealTokensOn(context), real);
   return real;
 }
 
@@ -105,8 +92,8 @@ Routing Padding::WithPadding(const Routing& real, Arena& arena) const {
   return {offsets, real.experts, real.weights};
 }
 
-Tensor Padding::BeginSum(Context& context, Tensor result,
-                         ConstTensor input) const {
+Tensor Padding::NewAccumulator(Context& context, Tensor result,
+                               ConstTensor input) const {
   if (!result.present()) return {};
   const Tensor sum = any() || result.type != DType::kF32 ||
                              Overlap(result, input) ||
@@ -117,27 +104,16 @@ Tensor Padding::BeginSum(Context& context, Tensor result,
   return FillWithZeros(context, sum);
 }
 
-void Padding::FinishSum(Context& context, ConstTensor sum,
-                        Tensor result) const {
+void Padding::StoreAccumulator(Context& context, ConstTensor sum,
+                               Tensor result) const {
   if (!result.present() || sum.data == result.data) return;
   if (!any()) return CopyTensor(context, sum, result);
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    const Tensor all =
-        context.scratch().AllocateTensor(result.type, tokens_, result.cols);
-    device->CopyRows(context, sum, RealRowsOn(context), all);
-    return CopyTensor(context, all, result);
-  }
-  context.ForRanges(
-      tokens_, result.cols, [&](int64_t begin, int64_t end, int /*worker*/) {
-        for (int64_t t = begin; t < end; ++t) {
-          if (IsReal(t)) {
-            ConvertRow(DType::kF32, sum.At(RealBefore(t)), result.type,
-                       result.At(t), result.cols);
-          } else {
-            std::memset(result.At(t), 0, result.cols * SizeOf(result.type));
-          }
-        }
-      });
+  const bool direct = Reaches(context, result.data);
+  const Tensor all = direct ? result
+                            : context.scratch().AllocateTensor(
+                                  result.type, tokens_, result.cols);
+  KernelsOf(context)->CopyRows(context, sum, RealRowsOn(context), all);
+  if (!direct) CopyTensor(context, all, result);
 }
 
 std::span<const int64_t> Padding::RealTokensOn(Context& context) const {

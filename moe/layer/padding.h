@@ -40,9 +40,10 @@ class Padding {
 
   // Zeroed f32 rows in which to sum the real tokens' part of `result`: `result`
   // itself if it can serve while `input` is being read. Absent if `result` is.
-  Tensor BeginSum(Context& context, Tensor result, ConstTensor input) const;
+  Tensor NewAccumulator(Context& context, Tensor result,
+                        ConstTensor input) const;
   // Moves the sum to `result`, whose padding becomes zero.
-  void FinishSum(Context& context, ConstTensor sum, Tensor result) const;
+  void StoreAccumulator(Context& context, ConstTensor sum, Tensor result) const;
 
  private:
   int64_t RealBefore(int64_t token) const {

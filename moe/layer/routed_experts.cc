@@ -3,8 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "moe/dispatch/dispatch.h"
 #include "moe/expert_options/wrappers.h"
-#include "moe/parallel/dispatch.h"
 
 namespace moe {
 

@@ -6,19 +6,19 @@
 #define MOE_LAYER_ROUTER_PROJECTION_H_
 
 #include <cstdint>
-#include <span>
 #include <string>
 
 #include "absl/status/status.h"
 #include "moe/base/context.h"
 #include "moe/config/options.h"
+#include "moe/device/kernels.h"
 #include "moe/parameters/gradients.h"
 #include "moe/parameters/parameter_set.h"
 #include "moe/plugin/backend.h"
 
 namespace moe {
 
-struct GateSetup {
+struct RouterStageSetup {
   std::string prefix;  // Of the parameters' names.
   int64_t d_model;
   int64_t experts;
@@ -32,7 +32,7 @@ struct GateSetup {
 
 class RouterProjection {
  public:
-  RouterProjection(const GateSetup& setup, int64_t outputs);
+  RouterProjection(const RouterStageSetup& setup, int64_t outputs);
 
   absl::Status Forward(Context& context, ConstTensor x, Tensor logits) const;
 
@@ -44,17 +44,10 @@ class RouterProjection {
   bool HasTrackedParameter(const Gradients& gradients) const;
 
  private:
-  void Cap(Context& context, Tensor logits) const;
-  void CapBackward(Context& context, ConstTensor logits,
-                   Tensor grad_logits) const;
   // norm(x) = x / sqrt(sum of squares + H * epsilon) * scale, in scratch
   // memory.
   ConstTensor Normalize(Context& context, ConstTensor x) const;
-  void NormalizeBackward(Context& context, ConstTensor x,
-                         Tensor grad_normalized, Tensor grad_x,
-                         Gradients& gradients) const;
-  // Stores token t of `x` as f32, divided by its root; returns 1 / root.
-  float LoadUnitRow(ConstTensor x, int64_t token, std::span<float> row) const;
+  InputNorm NormOn(const Context& context) const;
 
   const Backend& backend_;
   Linear linear_;

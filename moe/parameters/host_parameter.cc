@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <mutex>
 
 #include "moe/base/status.h"
 #include "moe/parameters/row_ranges.h"
@@ -24,16 +25,40 @@ absl::Status HostParameter::Store(Context& context, EncodedRows source) {
   return absl::OkStatus();
 }
 
+absl::Status HostParameter::Adopt(Context& context, const ArrayView& values) {
+  if (device() == nullptr || !device()->Holds(values.data))
+    return Parameter::Adopt(context.host(), values);
+  const auto* reader = dynamic_cast<const ArrayReader*>(device());
+  if (reader == nullptr || spec().format.scalar() != Scalar::kF32)
+    return Invalid(spec().name, " can only borrow main memory");
+  if (words_.bytes() == 0) words_ = Buffer(spec().bytes());
+  if (device_words_.bytes() == 0)
+    device_words_ = Buffer(spec().bytes(), device());
+  reader->ReadArray(context.On(device()), values, spec(),
+                    {device_words_.As<float>(), spec().groups() * spec().rows(),
+                     spec().cols()});
+  newer_on_device_ = true;
+  return absl::OkStatus();
+}
+
+void HostParameter::Fetch() const {
+  const std::lock_guard lock(fetching_);
+  if (!newer_on_device_) return;
+  device()->Transfer(device_words_.As<void>(), words_.As<void>(),
+                     spec().bytes());
+  newer_on_device_ = false;
+}
+
 void HostParameter::Publish() {
   if (device() == nullptr) return;
   if (device_words_.bytes() == 0)
     device_words_ = Buffer(spec().bytes(), device());
-  device()->Transfer(words_.As<void>(), device_words_.As<void>(),
+  device()->Transfer(Words().As<void>(), device_words_.As<void>(),
                      spec().bytes());
 }
 
 uint32_t* HostParameter::Start(RowRange range) const {
-  return words_.As<uint32_t>() +
+  return Words().As<uint32_t>() +
          (range.group * spec().rows() + range.first) * spec().row_words();
 }
 

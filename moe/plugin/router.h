@@ -46,12 +46,23 @@ struct RouterTraits {
   When looks_at_other_tokens = When::kNever;
   // The layer then refuses a batch that has none.
   bool needs_token_ids = false;
-  // In training, backward is on purpose not the derivative of forward: it is an
-  // estimate, or it adds a penalty.
+  // In training, backward is on purpose not the derivative of forward, but an
+  // estimate. The layer also sets it for a router that has a loss.
   bool alters_gradient = false;
   // The rows of a second projection of the input, router.extra_weight, which
   // starts at zero.
   int64_t extra_logits = 0;
+  // It overrides Router::Loss.
+  bool has_loss = false;
+};
+
+// What a router's own loss reads of a batch. On ranks, the first two are of
+// this rank's tokens, and the others count all ranks'.
+struct RouterLossInput {
+  ConstTensor logits;             // [T, E], f32.
+  Routing chosen;                 // Before any were dropped.
+  std::span<const int64_t> load;  // [E]: how often each expert was chosen.
+  int64_t tokens;
 };
 
 class Router {
@@ -79,6 +90,14 @@ class Router {
   // each expert got. The layer updates the selection bias itself.
   virtual void Update(std::span<const int64_t> /*load*/, int64_t /*tokens*/) {}
 
+  // With traits_.has_loss, an auxiliary loss in training: returns the part of
+  // it that these tokens add, and adds its gradient to `grad_logits`, if that
+  // is present. The layer reports it, and scales it with the user's loss.
+  virtual double Loss(Context& /*context*/, const RouterLossInput& /*input*/,
+                      Tensor /*grad_logits*/) const {
+    return 0;
+  }
+
  protected:
   // Reads the option `score`, by default the sigmoid, into `gating_`.
   void ReadScore(Options& options);
@@ -89,7 +108,7 @@ class Router {
   RouterTraits traits_;
 
  private:
-  friend class Gate;  // Adds the options that every router has.
+  friend class RouterStage;  // Adds the options that every router has.
 };
 
 class SelectingRouter : public Router {

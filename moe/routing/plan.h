@@ -1,9 +1,13 @@
 // A routing sorted by expert: all that experts and backends see of it. Each
 // assignment is a row; an expert's rows are a group, in the order of tokens.
 //
-// On a device the host cannot read a plan's arrays, so rows() is only a bound
-// there: rows that are in no group are unused. An array that would say nothing
-// is left empty there: one group of all the rows, or row r being token r.
+// A plan means the same on either side. rows() is what a tensor needs to have a
+// row for each, and rows in no group are unused. An empty array says the
+// trivial thing: one group of all the rows, row r is token r, every weight
+// is 1.
+//
+// A plan in main memory promises more: it has its offsets and tokens, and its
+// last group ends at rows().
 
 #ifndef MOE_ROUTING_PLAN_H_
 #define MOE_ROUTING_PLAN_H_
@@ -12,6 +16,7 @@
 #include <span>
 
 #include "moe/base/arena.h"
+#include "moe/base/context.h"
 #include "moe/routing/routing.h"
 
 namespace moe {
@@ -21,7 +26,13 @@ enum class By : uint8_t { kRow, kToken };
 
 // A view of memory in an arena.
 struct Plan {
-  // One stable counting sort. `routing` is valid, and all is in main memory.
+  // One stable counting sort, in main memory, with the same result for any
+  // number of threads. `routing` is valid. `keep` may be the context's scratch.
+  static Plan FromRouting(Context& context, const Routing& routing,
+                          int64_t expert_count, Arena& keep);
+  static Plan FromSlots(Context& context, const SlotRouting& routing,
+                        int64_t expert_count, Arena& keep);
+  // On this thread alone.
   static Plan FromRouting(const Routing& routing, int64_t expert_count,
                           Arena& arena);
   // One group, which holds every token with weight 1.
@@ -37,9 +48,8 @@ struct Plan {
   int64_t groups() const {
     return offsets.empty() ? 1 : std::ssize(offsets) - 1;
   }
-  int64_t rows() const {
-    return device_rows < 0 ? offsets.back() : device_rows;
-  }
+  int64_t rows() const { return in_main_memory() ? offsets.back() : row_bound; }
+  bool in_main_memory() const { return row_bound < 0; }
   float Weight(int64_t row) const {
     return weights.empty() ? 1.0F : weights[row];
   }
@@ -47,14 +57,16 @@ struct Plan {
   std::span<const int64_t> offsets;  // [groups + 1]: where each group starts.
   std::span<const int32_t> tokens;   // The token of each row.
   std::span<const float> weights;    // Of each row; empty means all 1.
-  // The row of each of the routing's assignments. Empty for a dense plan.
-  std::span<const int64_t> row_of_assignment;
 
-  // The rest is only for a device, where the row of an assignment may be -1.
-  int64_t device_rows = -1;
+  // The way back, from tokens to rows.
+  // The row of each of the routing's assignments, or -1 for an unused slot.
+  std::span<const int64_t> row_of_assignment;
   // [T + 1]: each token's first assignment. If empty, each has `slots` of them.
   std::span<const int64_t> assignment_offsets;
   int64_t slots = 1;
+
+  // rows(), where the host cannot read `offsets`.
+  int64_t row_bound = -1;
 };
 
 }  // namespace moe

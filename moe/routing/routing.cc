@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -12,9 +13,11 @@
 namespace moe {
 
 float Routing::WeightOf(int64_t token, int32_t expert) const {
-  const std::span<const int32_t> chosen = ExpertsOf(token);
-  const auto found = std::ranges::find(chosen, expert);
-  return found == chosen.end() ? 0 : WeightsOf(token)[found - chosen.begin()];
+  float weight = 0;
+  for (const int64_t i : AssignmentsOf(token)) {
+    if (experts[i] == expert) weight += weights[i];
+  }
+  return weight;
 }
 
 std::vector<int64_t> Routing::TokensOf(int32_t expert) const {
@@ -61,6 +64,21 @@ absl::Status Routing::Check(int64_t token_count, int64_t expert_count,
   return absl::OkStatus();
 }
 
+Routing SlotRouting::ToRouting(int64_t expert_count, Arena& arena) const {
+  const auto offsets = arena.Allocate<int64_t>(tokens() + 1);
+  const auto used_experts = arena.Allocate<int32_t>(std::ssize(experts));
+  const auto used_weights = arena.Allocate<float>(std::ssize(experts));
+  int64_t used = offsets[0] = 0;
+  for (int64_t token = 0; token < tokens(); offsets[++token] = used) {
+    for (int64_t i = token * slots; i < (token + 1) * slots; ++i) {
+      if (!IsUsed(experts[i], expert_count)) continue;
+      used_experts[used] = experts[i];
+      used_weights[used++] = weights.empty() ? 0 : weights[i];
+    }
+  }
+  return {offsets, used_experts.first(used), used_weights.first(used)};
+}
+
 OwnedRouting::OwnedRouting(const Routing& routing)
     : offsets(routing.offsets.begin(), routing.offsets.end()),
       experts(routing.experts.begin(), routing.experts.end()),
@@ -74,16 +92,9 @@ absl::StatusOr<OwnedRouting> OwnedRouting::FromTopK(
     return Invalid(ids.size(), " ids and ", weights.size(),
                    " weights do not make rows of ", width);
   }
-  OwnedRouting routing;
-  for (size_t slot = 0; slot < ids.size(); ++slot) {
-    if (ids[slot] != -1) {
-      routing.experts.push_back(ids[slot]);
-      routing.weights.push_back(weights.empty() ? 0 : weights[slot]);
-    }
-    if ((slot + 1) % width == 0)
-      routing.offsets.push_back(std::ssize(routing.experts));
-  }
-  return routing;
+  Arena arena;
+  return OwnedRouting(SlotRouting{width, ids, weights}.ToRouting(
+      std::numeric_limits<int64_t>::max(), arena));
 }
 
 TopKTable::TopKTable(const Routing& routing, int64_t least_width)

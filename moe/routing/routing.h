@@ -54,9 +54,25 @@ struct Routing {
   std::span<const float> weights;    // [N]
 };
 
-// A view of a routing in a device's memory, as [T, slots] arrays. A slot whose
-// id is not that of an expert is unused.
+// A view of a routing as [T, slots] arrays, in main memory or in a device's.
+// Everything that takes such arrays reads them by these rules:
+//
+// - A slot whose id is not that of an expert, such as -1, is unused, whatever
+//   its weight.
+// - Every other slot is an assignment, so an expert that a token names twice
+//   gets both weights.
 struct SlotRouting {
+  static constexpr bool IsUsed(int32_t id, int64_t expert_count) {
+    return id >= 0 && id < expert_count;
+  }
+
+  int64_t tokens() const {
+    return slots == 0 ? 0 : std::ssize(experts) / slots;
+  }
+
+  // The used slots, from main memory. Without weights, they are 0.
+  Routing ToRouting(int64_t expert_count, Arena& arena) const;
+
   int64_t slots = 0;
   std::span<const int32_t> experts;
   std::span<const float> weights;
@@ -67,8 +83,8 @@ struct OwnedRouting {
   OwnedRouting() = default;
   explicit OwnedRouting(const Routing& routing);
 
-  // From [T, width] arrays. An id of -1 is an unused slot, whatever its weight.
-  // A replay needs no weights, and without any they are 0.
+  // From [T, width] arrays, read as a SlotRouting of any number of experts. A
+  // replay needs no weights, and without any they are 0.
   static absl::StatusOr<OwnedRouting> FromTopK(
       int64_t width, std::span<const int32_t> ids,
       std::span<const float> weights = {});

@@ -20,8 +20,6 @@
 #include "moe/device/kernels.h"
 #include "moe/device/transfer.h"
 #include "moe/parallel/partition.h"
-#include "moe/simd/rows.h"
-#include "moe/training/adamw_kernel.h"
 
 namespace moe {
 namespace {
@@ -74,35 +72,20 @@ absl::Status CheckFrozenNames(const ParameterSet& parameters,
   return absl::OkStatus();
 }
 
-// In blocks of a fixed size, so that the threads cannot change the sum.
 double SumOfSquares(Context& context, std::span<const float> values) {
-  constexpr int64_t kBlock = 4096;
-  const Arena::Scope scope(context.scratch());
-  const int64_t size = std::ssize(values);
-  const auto sums = context.scratch().Allocate<float>(CeilDiv(size, kBlock));
-  context.ForRanges(
-      std::ssize(sums), kBlock, [&](int64_t begin, int64_t end, int) {
-        for (int64_t i = begin; i < end; ++i) {
-          const std::span<const float> block =
-              values.subspan(i * kBlock, std::min(kBlock, size - i * kBlock));
-          sums[i] = Dot(DType::kF32, block.data(), block);
-        }
-      });
-  double total = 0;
-  for (const float sum : sums) total += sum;
-  return total;
-}
-
-double SumOfSquaresOnDevice(Context& context, std::span<const float> values) {
-  constexpr int64_t kShares = 1024;
   const Arena::Scope scope(context.scratch());
   const Arena::Scope host_scope(context.host().scratch());
   const auto sums = context.scratch().Allocate<double>(
-      std::min(kShares, CeilDiv(std::ssize(values), kShares)));
+      CeilDiv(std::ssize(values), DeviceKernels::kSquaresPerSum));
   KernelsOf(context)->SumSquares(context, values, sums);
   const auto fetched =
       Download<double>(context, sums, context.host().scratch());
   return std::accumulate(fetched.begin(), fetched.end(), 0.0);
+}
+
+double ClipFactor(double norm, double max_norm) {
+  constexpr double kPyTorchGuard = 1e-6;
+  return std::min(1.0, max_norm / (norm + kPyTorchGuard));
 }
 
 // The context of the side on which the parameter is stepped.
@@ -163,83 +146,27 @@ absl::Status AdamWState::Prepare(Context& context) {
   MOE_RETURN_IF_ERROR(CatchFailures([&] {
     if (arrays_ == nullptr)
       arrays_ = std::make_unique<Mirror>(BytesToCome(), parameter_->device());
-    if (!parameter_->LivesOnDevice()) return PrepareOnHost(context);
-    PrepareOnDevice(SideOf(*parameter_, context));
+    Context& side = SideOf(*parameter_, context);
+    const AdamWArrays arrays = Arrays(nullptr);
+    const ParameterSpec& spec = parameter_->spec();
+    for (float* moment : {arrays.first_moment, arrays.second_moment}) {
+      if (steps_ == 0)
+        FillWithZeros(side, {moment, spec.groups() * spec.rows(), spec.cols()});
+    }
+    if (has_master()) KernelsOf(side)->Widen(side, *parameter_, arrays.weights);
     return absl::OkStatus();
   }));
   version_ = parameter_->version();
   return absl::OkStatus();
 }
 
-absl::Status AdamWState::PrepareOnHost(Context& context) {
-  const ParameterSpec& spec = parameter_->spec();
-  const AdamWArrays arrays = Arrays(nullptr);
-  const int64_t group_size = spec.rows() * spec.cols();
-  return context.TryTasks(spec.groups(), [&](int64_t group, int) {
-    const int64_t first = group * group_size;
-    if (steps_ == 0) {
-      std::fill_n(arrays.first_moment + first, group_size, 0.0F);
-      std::fill_n(arrays.second_moment + first, group_size, 0.0F);
-    }
-    if (has_master())
-      parameter_->ReadFloats({group, 0, spec.rows()}, arrays.weights + first);
-    return absl::OkStatus();
-  });
-}
-
-void AdamWState::PrepareOnDevice(Context& context) {
-  const AdamWArrays arrays = Arrays(nullptr);
-  if (steps_ == 0) {
-    for (float* moment : {arrays.first_moment, arrays.second_moment}) {
-      FillWithZeros(context, {moment, 1, parameter_->spec().size()});
-    }
-  }
-  if (has_master())
-    KernelsOf(context)->Widen(context, *parameter_, arrays.weights);
-}
-
-absl::Status AdamWState::Step(Context& context, const AdamWOptions& options,
-                              std::span<const float> gradient,
-                              float gradient_scale) {
-  const ParameterSpec& spec = parameter_->spec();
-  const AdamWArrays arrays = Arrays(gradient.data());
-  const AdamWStep step = Coefficients(options, ++steps_, gradient_scale);
-  const auto update = [&](RowRange range, DType type, void* rows) {
-    const int64_t first =
-        (range.group * spec.rows() + range.first) * spec.cols();
-    // Reading back the rows that are about to be written is as fast as keeping
-    // a second copy of them.
-    if (!has_master())
-      parameter_->ReadEncoded(range, static_cast<uint32_t*>(rows));
-    float* weights =
-        has_master() ? arrays.weights + first : static_cast<float*>(rows);
-    ApplyAdamW(step,
-               {&gradient[first], weights, arrays.first_moment + first,
-                arrays.second_moment + first},
-               range.count * spec.cols(), type, rows);
-    return absl::OkStatus();
-  };
-  if (parameter_->LivesOnDevice()) {
-    Context& device = SideOf(*parameter_, context);
-    KernelsOf(device)->StepAdamW(device, step, arrays, *parameter_);
-    version_ = parameter_->version();
-    return absl::OkStatus();
-  }
-  // Rows of bf16 with no padding are stored by the update's own loop, as are
-  // rows of f32. The others are encoded from f32 while they are in cache.
-  if (spec.format.type == Format::Type::kBF16 && spec.cols() % 2 == 0) {
-    MOE_RETURN_IF_ERROR(parameter_->WriteEncoded(
-        context, [&](RowRange range, uint32_t* words, int /*worker*/) {
-          return update(range, DType::kBF16, words);
-        }));
-  } else {
-    MOE_RETURN_IF_ERROR(parameter_->WriteFloats(
-        context, [&](RowRange range, float* values, int /*worker*/) {
-          return update(range, DType::kF32, values);
-        }));
-  }
+void AdamWState::Step(Context& context, const AdamWOptions& options,
+                      std::span<const float> gradient, float gradient_scale) {
+  Context& side = SideOf(*parameter_, context);
+  KernelsOf(side)->StepAdamW(side,
+                             Coefficients(options, ++steps_, gradient_scale),
+                             Arrays(gradient.data()), *parameter_);
   version_ = parameter_->version();
-  return absl::OkStatus();
 }
 
 absl::StatusOr<AdamW> AdamW::Create(ParameterSet& parameters,
@@ -283,23 +210,27 @@ std::span<float> AdamW::GradientOf(const AdamWState& state, Context& context) {
   return gradients_.Of(state.parameter(), SideOf(state.parameter(), context));
 }
 
-double AdamW::SquaresOf(const AdamWState& state, Context& context) {
-  Context& side = SideOf(state.parameter(), context);
-  const std::span<const float> gradient = GradientOf(state, side);
-  return side.device() == nullptr ? SumOfSquares(side, gradient)
-                                  : SumOfSquaresOnDevice(side, gradient);
-}
-
 absl::StatusOr<double> AdamW::SquaredGradientNorm(Context& context) {
-  double copied = 0;
-  double held = 0;
+  Ranks* ranks = RanksOf(partition_);
+  std::vector<double> squares;
   for (const AdamWState& state : states_) {
-    (state.parameter().spec().held.empty() ? copied : held) +=
-        SquaresOf(state, context);
+    const double own = SumOfSquares(SideOf(state.parameter(), context),
+                                    GradientOf(state, context));
+    // A parameter that all ranks have counts once, but any may find it ruined.
+    const bool counts = ranks == nullptr || ranks->rank() == 0 ||
+                        !state.parameter().spec().held.empty();
+    squares.push_back(counts || !std::isfinite(own) ? own : 0);
   }
-  MOE_RETURN_IF_ERROR(
-      SumOverRanks(RanksOf(partition_), "the gradient's norm", {&held, 1}));
-  return (copied + held) * gradient_scale_ * gradient_scale_;
+  MOE_RETURN_IF_ERROR(SumOverRanks(ranks, "the gradient's norm", squares));
+  double sum = 0;
+  for (size_t i = 0; i < squares.size(); ++i) {
+    sum += squares[i] * gradient_scale_ * gradient_scale_;
+    if (std::isfinite(sum)) continue;
+    return absl::OutOfRangeError(
+        absl::StrCat("the gradient's norm is not finite, at ",
+                     states_[i].parameter().spec().name));
+  }
+  return sum;
 }
 
 absl::Status AdamW::CheckRoom() const {
@@ -321,6 +252,10 @@ absl::Status AdamW::Prepare(Context& context, const AdamWOptions& options) {
     }
     MOE_RETURN_IF_ERROR(CheckRoom());
     for (AdamWState& state : states_) {
+      if (!state.parameter().has_values()) {
+        return absl::FailedPreconditionError(
+            absl::StrCat(state.parameter().spec().name, " has no values"));
+      }
       MOE_RETURN_IF_ERROR(state.Prepare(context));
       GradientOf(state, context);
     }
@@ -328,20 +263,29 @@ absl::Status AdamW::Prepare(Context& context, const AdamWOptions& options) {
   });
 }
 
-absl::Status AdamW::Step(Context& context, const AdamWOptions& options) {
+absl::StatusOr<double> AdamW::ClipAndStep(Context& context,
+                                          const AdamWOptions& options,
+                                          double max_norm) {
   absl::Status ready = Prepare(context, options);
   if (Ranks* ranks = RanksOf(partition_))
     ready = ready.ok() ? ranks->Meet({"the optimizer's step"})
                        : ranks->Report(ready);
   MOE_RETURN_IF_ERROR(ready);
-  return CatchFailures([&] {
+  return CatchFailures([&]() -> absl::StatusOr<double> {
+    const absl::StatusOr<double> squares = SquaredGradientNorm(context);
+    if (absl::IsOutOfRange(squares.status())) {
+      ZeroGradients();  // Or they would ruin every later step.
+      return Within("the step was skipped", squares.status());
+    }
+    MOE_RETURN_IF_ERROR(squares.status());
+    const double norm = std::sqrt(*squares);
+    if (max_norm > 0) ScaleGradients(ClipFactor(norm, max_norm));
     for (AdamWState& state : states_) {
-      MOE_RETURN_IF_ERROR(state.Step(context, options,
-                                     GradientOf(state, context),
-                                     static_cast<float>(gradient_scale_)));
+      state.Step(context, options, GradientOf(state, context),
+                 static_cast<float>(gradient_scale_));
     }
     ZeroGradients();
-    return absl::OkStatus();
+    return norm;
   });
 }
 
@@ -362,12 +306,8 @@ absl::StatusOr<double> ClipByGlobalNorm(Context& context,
     return absl::OkStatus();
   }));
   const double norm = std::sqrt(squares);
-  if (!std::isfinite(norm)) {
-    return absl::OutOfRangeError("the gradient's norm is not finite");
-  }
-  constexpr double kPyTorchGuard = 1e-6;
-  const double factor = std::min(1.0, max_norm / (norm + kPyTorchGuard));
-  for (AdamW* optimizer : optimizers) optimizer->ScaleGradients(factor);
+  for (AdamW* optimizer : optimizers)
+    optimizer->ScaleGradients(ClipFactor(norm, max_norm));
   return norm;
 }
 

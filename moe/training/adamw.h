@@ -1,7 +1,8 @@
 // AdamW as in torch.optim.AdamW, for the parameters of one ParameterSet, and
 // their gradients. For 16-bit weights it keeps f32 master weights, so that
-// small steps add up. A step is one pass over memory, which also refreshes the
-// backend's packed weights, and has the same bits for any number of threads.
+// small steps add up. A step reads the gradients for their norm. Then one pass
+// over memory updates everything and refreshes the backend's packed weights,
+// and has the same bits for any number of threads.
 //
 // An expert that got no token has a gradient of zero, and still decays and
 // moves with its momentum. For one thread at a time.
@@ -65,8 +66,8 @@ class AdamWState {
   // Allocates the arrays and brings the master weights up to date.
   absl::Status Prepare(Context& context);
   // After Prepare(). `gradient` is on the side that the parameter lives on.
-  absl::Status Step(Context& context, const AdamWOptions& options,
-                    std::span<const float> gradient, float gradient_scale);
+  void Step(Context& context, const AdamWOptions& options,
+            std::span<const float> gradient, float gradient_scale);
 
   // To resume: after Prepare(), set the steps and fill the arrays.
   void set_steps(int64_t steps) { steps_ = steps; }
@@ -76,12 +77,10 @@ class AdamWState {
 
  private:
   bool has_master() const {
-    return parameter_->spec().format.type != Format::Type::kF32;
+    return parameter_->spec().format.scalar() != Scalar::kF32;
   }
   // Where the arrays start on the parameter's side, to be changed.
   AdamWArrays Arrays(const float* gradient) const;
-  absl::Status PrepareOnHost(Context& context);
-  void PrepareOnDevice(Context& context);
   // The array, or nothing if it is not kept.
   std::span<float> View(Array array, Mirror::Use use) const;
 
@@ -114,7 +113,8 @@ class AdamW {
   std::span<const AdamWState> states() const { return states_; }
 
   // The sum of the squares of the gradients, as the next step will see them. It
-  // counts the other ranks' experts, if any, so all ranks call it.
+  // counts the other ranks' experts, if any, so all ranks call it. A sum that
+  // is not finite is an OutOfRange error, which names a parameter.
   absl::StatusOr<double> SquaredGradientNorm(Context& context);
   // Multiplies the gradients as the next step reads them, which saves a pass.
   // Call it after the last backward.
@@ -124,7 +124,17 @@ class AdamW {
   absl::Status CheckRoom() const;
 
   // Steps, then zeroes the gradients. On ranks, all step or none does.
-  absl::Status Step(Context& context, const AdamWOptions& options);
+  //
+  // Gradients whose norm is not finite are an OutOfRange error. They are
+  // zeroed, and the weights, the moments and the steps stay as they were.
+  absl::Status Step(Context& context, const AdamWOptions& options) {
+    return ClipAndStep(context, options, 0).status();
+  }
+  // The same after clipping to `max_norm`, unless that is 0, with no further
+  // pass over the gradients. Returns their norm before.
+  absl::StatusOr<double> ClipAndStep(Context& context,
+                                     const AdamWOptions& options,
+                                     double max_norm);
 
  private:
   AdamW() = default;
@@ -134,7 +144,6 @@ class AdamW {
 
   // On the side that the parameter lives on.
   std::span<float> GradientOf(const AdamWState& state, Context& context);
-  double SquaresOf(const AdamWState& state, Context& context);
 
   Gradients gradients_;
   std::vector<AdamWState> states_;

@@ -19,16 +19,17 @@
 namespace moe {
 namespace {
 
-// Both balance losses are linear in p: token t adds <prices, p_t>, where an
-// expert's price is proportional to its count in the batch or the sequence.
-struct Prices {
+// Both balance losses are linear in p: token t adds <coefficients, p_t>, where
+// an expert's coefficient is proportional to its count in the batch or the
+// sequence.
+struct Coefficients {
   Tensor batch;                          // [1, E]
   Tensor sequences;                      // [sequences, E]
   std::span<int64_t> sequence_of_token;  // [T]
 };
 
 // What the losses count in the whole batch, on all its ranks.
-struct Census {
+struct BatchCounts {
   std::span<const int32_t> chosen;  // Of this rank's tokens, for the balances.
   std::span<const int64_t> counts;  // [E]
   int64_t tokens;
@@ -67,8 +68,9 @@ int64_t CountSequences(const RouterLogits& batch) {
   return sequences;
 }
 
-absl::StatusOr<Census> TakeCensus(Context& context, const RouterLogits& batch,
-                                  const AuxiliaryWeights& weights) {
+absl::StatusOr<BatchCounts> CountBatch(Context& context,
+                                       const RouterLogits& batch,
+                                       const AuxiliaryWeights& weights) {
   const int64_t experts = batch.logits.cols;
   const std::span<const int32_t> chosen =
       Balances(weights) ? PlainTopK(context, batch) : std::span<int32_t>();
@@ -78,51 +80,53 @@ absl::StatusOr<Census> TakeCensus(Context& context, const RouterLogits& batch,
   counts[experts + 1] = CountSequences(batch);
   if (batch.ranks != nullptr)
     MOE_RETURN_IF_ERROR(batch.ranks->Sum("the counts for the losses", counts));
-  return Census{chosen, counts.first(experts), counts[experts],
-                counts[experts + 1]};
+  return BatchCounts{chosen, counts.first(experts), counts[experts],
+                     counts[experts + 1]};
 }
 
 // `counts` are of the `top_k` experts of each of `token_count` tokens.
-void PriceExperts(std::span<const int64_t> counts, int64_t token_count,
-                  int64_t top_k, double weight, float* prices) {
+void WriteCoefficients(std::span<const int64_t> counts, int64_t token_count,
+                       int64_t top_k, double weight, float* coefficients) {
   const auto assignments = static_cast<double>(token_count * top_k);
   const auto tokens = static_cast<double>(token_count);
   const double unit =
       weight * static_cast<double>(counts.size()) / (assignments * tokens);
   for (size_t e = 0; e < counts.size(); ++e) {
-    prices[e] = static_cast<float>(unit * static_cast<double>(counts[e]));
+    coefficients[e] = static_cast<float>(unit * static_cast<double>(counts[e]));
   }
 }
 
-Prices PriceAll(Context& context, const RouterLogits& batch,
-                const Census& census, const AuxiliaryWeights& weights) {
+Coefficients CoefficientsOf(Context& context, const RouterLogits& batch,
+                            const BatchCounts& totals,
+                            const AuxiliaryWeights& weights) {
   const int64_t experts = batch.logits.cols;
   const int64_t k = batch.top_k;
   const std::array<int64_t, 2> whole = {0, batch.logits.rows};
   const std::span<const int64_t> offsets =
       batch.sequence_offsets.empty() ? whole : batch.sequence_offsets;
   Arena& scratch = context.scratch();
-  const Prices prices = {
+  const Coefficients coefficients = {
       scratch.AllocateTensor(DType::kF32, 1, experts),
       scratch.AllocateTensor(DType::kF32, CountSequences(batch), experts),
       scratch.Allocate<int64_t>(batch.logits.rows)};
 
   const std::span<int64_t> counts = scratch.Allocate<int64_t>(experts);
-  PriceExperts(census.counts, census.tokens, k, weights.batch_balance,
-               prices.batch.Row(0));
+  WriteCoefficients(totals.counts, totals.tokens, k, weights.batch_balance,
+                    coefficients.batch.Row(0));
   int64_t row = 0;
   for (size_t s = 1; s < offsets.size(); ++s) {
     const int64_t first = offsets[s - 1];
     const int64_t length = offsets[s] - first;
     if (length == 0) continue;
-    Count(census.chosen.subspan(first * k, length * k), counts);
-    PriceExperts(
+    Count(totals.chosen.subspan(first * k, length * k), counts);
+    WriteCoefficients(
         counts, length, k,
-        weights.sequence_balance / static_cast<double>(census.sequences),
-        prices.sequences.Row(row));
-    std::ranges::fill(prices.sequence_of_token.subspan(first, length), row++);
+        weights.sequence_balance / static_cast<double>(totals.sequences),
+        coefficients.sequences.Row(row));
+    std::ranges::fill(coefficients.sequence_of_token.subspan(first, length),
+                      row++);
   }
-  return prices;
+  return coefficients;
 }
 
 // Returns weight * (log sum exp logits)^2, and adds its gradient to `gradient`.
@@ -140,9 +144,9 @@ double ZTerm(double weight, std::span<const float> logits,
 class BalanceTerms {
  public:
   BalanceTerms(Context& context, const RouterLogits& batch,
-               const Census& census, const AuxiliaryWeights& weights)
+               const BatchCounts& totals, const AuxiliaryWeights& weights)
       : gating_{.score = batch.score},
-        prices_(PriceAll(context, batch, census, weights)),
+        coefficients_(CoefficientsOf(context, batch, totals, weights)),
         everyone_(context.scratch().Allocate<int32_t>(batch.logits.cols)),
         p_(context, batch.logits.cols),
         grad_p_(context, batch.logits.cols) {
@@ -152,9 +156,9 @@ class BalanceTerms {
   AuxiliaryLosses Of(int64_t token, std::span<const float> logits,
                      std::span<float> gradient, std::span<float> scratch,
                      int worker) const {
-    const float* in_batch = prices_.batch.Row(0);
+    const float* in_batch = coefficients_.batch.Row(0);
     const float* in_sequence =
-        prices_.sequences.Row(prices_.sequence_of_token[token]);
+        coefficients_.sequences.Row(coefficients_.sequence_of_token[token]);
     const std::span<float> p = p_[worker];
     const std::span<float> grad_p = grad_p_[worker];
     const bool divided = ComputeShares(gating_, logits, everyone_, p, scratch);
@@ -169,23 +173,23 @@ class BalanceTerms {
   // Normalises with no epsilon, so sinking all its scores gains a router
   // nothing.
   Gating gating_;
-  Prices prices_;
+  Coefficients coefficients_;
   std::span<int32_t> everyone_;
   PerWorker<float> p_;
   PerWorker<float> grad_p_;
 };
 
 AuxiliaryLosses Compute(Context& context, const RouterLogits& batch,
-                        const Census& census, const AuxiliaryWeights& weights,
-                        Tensor grad_logits) {
+                        const BatchCounts& totals,
+                        const AuxiliaryWeights& weights, Tensor grad_logits) {
   const int64_t tokens = batch.logits.rows;
   const int64_t experts = batch.logits.cols;
   std::optional<BalanceTerms> balance;
-  if (Balances(weights)) balance.emplace(context, batch, census, weights);
+  if (Balances(weights)) balance.emplace(context, batch, totals, weights);
   const auto terms = context.scratch().Allocate<AuxiliaryLosses>(tokens);
   const PerWorker<float> scratch(context, experts);
   const PerWorker<float> unwanted(context, experts);
-  const double z_weight = weights.z / static_cast<double>(census.tokens);
+  const double z_weight = weights.z / static_cast<double>(totals.tokens);
   const auto compute = [&](int64_t t, int worker) {
     const std::span<const float> logits(batch.logits.Row(t), experts);
     const std::span<float> gradient(
@@ -236,7 +240,8 @@ absl::Status CheckShapes(const RouterLogits& batch, Tensor grad_logits) {
 absl::Status AuxiliaryWeights::Check() const {
   for (const auto& [name, weight] :
        {std::pair("batch balance", batch_balance),
-        std::pair("sequence balance", sequence_balance), std::pair("z", z)}) {
+        std::pair("sequence balance", sequence_balance), std::pair("z", z),
+        std::pair("router", router)}) {
     if (!std::isfinite(weight) || weight < 0) {
       return Invalid("the weight of the ", name, " loss is ", weight,
                      ", but must be finite and at least 0");
@@ -247,9 +252,13 @@ absl::Status AuxiliaryWeights::Check() const {
 
 RouterLogits RouterLogits::Of(const MoELayer& layer, const Cache& cache) {
   const Batch& batch = cache.real_batch();
-  return {cache.logits(), batch.sequence_offsets, layer.router().gating().score,
+  return {cache.logits(),
+          batch.sequence_offsets,
+          layer.router().gating().score,
           batch.top_k > 0 ? batch.top_k : layer.top_k(),
-          RanksOf(layer.partition())};
+          RanksOf(layer.partition()),
+          &layer,
+          &cache};
 }
 
 absl::StatusOr<AuxiliaryLosses> ComputeAuxiliaryLosses(
@@ -260,10 +269,17 @@ absl::StatusOr<AuxiliaryLosses> ComputeAuxiliaryLosses(
     MOE_RETURN_IF_ERROR(CheckShapes(batch, grad_logits));
   return CatchFailures([&]() -> absl::StatusOr<AuxiliaryLosses> {
     const Arena::Scope scope(context.scratch());
-    MOE_ASSIGN_OR_RETURN(const Census census,
-                         TakeCensus(context, batch, weights));
-    if (batch.logits.rows == 0) return AuxiliaryLosses();
-    return Compute(context, batch, census, weights, grad_logits);
+    MOE_ASSIGN_OR_RETURN(const BatchCounts totals,
+                         CountBatch(context, batch, weights));
+    AuxiliaryLosses losses;
+    if (batch.logits.rows > 0)
+      losses = Compute(context, batch, totals, weights, grad_logits);
+    if (batch.layer != nullptr && weights.router != 0) {
+      MOE_ASSIGN_OR_RETURN(const double own,
+                           batch.layer->RouterLoss(context, *batch.cache));
+      losses.router = weights.router * own;
+    }
+    return losses;
   });
 }
 

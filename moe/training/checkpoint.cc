@@ -33,6 +33,9 @@ std::string OptimizerPrefix(const std::string& name) {
   return absl::StrCat("model.", name, ".");
 }
 
+// A file that lacks it has the default.
+constexpr char kRouterLossOption[] = "options.router_loss";
+
 // They are stored as f64 tensors, since decimal text would round them.
 auto NamedOptions(TrainerOptions& options) {
   return std::to_array<std::pair<const char*, double*>>({
@@ -45,6 +48,7 @@ auto NamedOptions(TrainerOptions& options) {
       {"options.batch_balance", &options.auxiliary.batch_balance},
       {"options.sequence_balance", &options.auxiliary.sequence_balance},
       {"options.z", &options.auxiliary.z},
+      {kRouterLossOption, &options.auxiliary.router},
   });
 }
 
@@ -55,8 +59,8 @@ void AddScalar(SafetensorsWriter& writer, std::string name, T value) {
       [value](OutputFile& file) { return file.Write(&value, sizeof value); });
 }
 
-void AddLoad(SafetensorsWriter& writer, const std::string& name,
-             const Load& load) {
+void AddCounts(SafetensorsWriter& writer, const std::string& name,
+               const Load& load) {
   writer.Add(name + ".counts", {std::ssize(load.counts)}, load.counts);
   AddScalar(writer, name + ".tokens", load.tokens);
 }
@@ -190,7 +194,7 @@ class Section {
     MOE_ASSIGN_OR_RETURN(trainer.progress().steps, Count("steps"));
     MOE_RETURN_IF_ERROR(
         Read("random_counter", {}, &trainer.progress().random_counter));
-    const int64_t experts = trainer.layer().routed_experts();
+    const int64_t experts = trainer.layer().routing_choices();
     MOE_ASSIGN_OR_RETURN(Load window, ReadLoad("window", experts));
     MOE_ASSIGN_OR_RETURN(Load lifetime, ReadLoad("lifetime", experts));
     trainer.load() = LoadStatistics(std::move(window), std::move(lifetime));
@@ -241,8 +245,8 @@ void CheckpointWriter::AddTrainer(const Trainer& trainer) {
   AddScalar(writer_.whole(), prefix + "steps", trainer.progress().steps);
   AddScalar(writer_.whole(), prefix + "random_counter",
             trainer.progress().random_counter);
-  AddLoad(writer_.whole(), prefix + "window", trainer.load().window());
-  AddLoad(writer_.whole(), prefix + "lifetime", trainer.load().lifetime());
+  AddCounts(writer_.whole(), prefix + "window", trainer.load().window());
+  AddCounts(writer_.whole(), prefix + "lifetime", trainer.load().lifetime());
   AddStates(prefix, trainer.optimizer(), trainer.layer().partition());
 }
 
@@ -308,6 +312,8 @@ absl::StatusOr<Trainer> CheckpointReader::ReadTrainer(
   const Section section(reader, TrainerPrefix(index));
   TrainerOptions options;
   for (const auto& [name, value] : NamedOptions(options)) {
+    if (name == std::string_view(kRouterLossOption) && !section.Has(name))
+      continue;
     MOE_RETURN_IF_ERROR(section.Read(name, {}, value));
   }
   MOE_ASSIGN_OR_RETURN(const std::string frozen,

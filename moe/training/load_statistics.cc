@@ -4,10 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "moe/base/status.h"
+#include "moe/device/kernels.h"
+#include "moe/device/transfer.h"
 
 namespace moe {
 
@@ -16,7 +19,7 @@ Load::Load(int64_t experts, const Cache& cache)
 
 absl::StatusOr<Load> Load::OfAllRanks(const MoELayer& layer,
                                       const Cache& cache) {
-  Load load(layer.routed_experts(), cache);
+  Load load(layer.routing_choices(), cache);
   if (layer.partition() == nullptr) return load;
   load.counts.push_back(load.tokens);
   MOE_RETURN_IF_ERROR(layer.partition()->ranks().Sum("the load", load.counts));
@@ -50,6 +53,37 @@ std::vector<double> Load::Shares() const {
 }
 
 int64_t Load::IdleExperts() const { return std::ranges::count(counts, 0); }
+
+absl::Status AddLoad(Context& context, const MoELayer& layer,
+                     const Cache& cache, std::span<int64_t> counts) {
+  const int64_t experts = layer.routing_choices();
+  if (std::ssize(counts) != experts + 1) {
+    return Invalid("the load has ", counts.size(), " counts, but must have ",
+                   experts, " for the experts and one for the tokens");
+  }
+  return CatchFailures([&] {
+    Context& side = context.On(layer.device());
+    const SlotRouting& routing = cache.device_routing();
+    if (routing.slots > 0 && layer.partition() == nullptr &&
+        Reaches(side, counts.data())) {
+      KernelsOf(side)->CountLoad(side, routing.experts, routing.tokens(),
+                                 counts.first(experts), &counts[experts]);
+      return absl::OkStatus();
+    }
+    if (side.Capturing()) {
+      return absl::FailedPreconditionError(
+          "this load is counted on the host, and cannot be captured in a "
+          "graph");
+    }
+    MOE_ASSIGN_OR_RETURN(const Load load, Load::OfAllRanks(layer, cache));
+    std::vector<int64_t> sums(counts.size());
+    side.stream()->Copy(counts.data(), sums.data(), counts.size_bytes());
+    for (int64_t e = 0; e < experts; ++e) sums[e] += load.counts[e];
+    sums[experts] += load.tokens;
+    side.stream()->Copy(sums.data(), counts.data(), counts.size_bytes());
+    return absl::OkStatus();
+  });
+}
 
 LoadStatistics::LoadStatistics(Load window, Load lifetime)
     : window_(std::move(window)), lifetime_(std::move(lifetime)) {}

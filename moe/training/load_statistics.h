@@ -41,6 +41,12 @@ struct Load {
   int64_t tokens = 0;
 };
 
+// Adds Load::OfAllRanks to `counts`, on either side: a count for each expert,
+// then that of the tokens. If a layer on a device has no ranks, and both its
+// routing and `counts` are there, it does not wait, and a graph can capture it.
+absl::Status AddLoad(Context& context, const MoELayer& layer,
+                     const Cache& cache, std::span<int64_t> counts);
+
 class LoadStatistics {
  public:
   explicit LoadStatistics(int64_t experts)

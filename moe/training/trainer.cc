@@ -42,8 +42,8 @@ absl::Status TrainerOptions::Check() const {
 Trainer::Trainer(MoELayer layer, AdamW optimizer)
     : layer_(std::move(layer)),
       optimizer_(std::move(optimizer)),
-      load_(layer_.routed_experts()),
-      last_load_(layer_.routed_experts()) {}
+      load_(layer_.routing_choices()),
+      last_load_(layer_.routing_choices()) {}
 
 absl::StatusOr<Trainer> Trainer::Create(MoELayer layer,
                                         const TrainerOptions& options,
@@ -83,21 +83,25 @@ absl::Status Trainer::Backward(Context& context, ConstTensor grad_y,
     const Arena::Scope scope(context.scratch());
     Tensor grad_logits;
     last_losses_ = {};
-    if (options_.auxiliary.any()) {
+    const AuxiliaryWeights& weights = options_.auxiliary;
+    if (weights.any() || layer_.router().traits().has_loss) {
       const RouterLogits batch = RouterLogits::Of(layer_, *cache);
-      grad_logits = context.scratch().AllocateTensor(
-          DType::kF32, batch.logits.rows, batch.logits.cols);
+      if (weights.any()) {
+        grad_logits = context.scratch().AllocateTensor(
+            DType::kF32, batch.logits.rows, batch.logits.cols);
+      }
       MOE_ASSIGN_OR_RETURN(
           const AuxiliaryLosses own,
-          ComputeAuxiliaryLosses(context, batch, options_.auxiliary,
-                                 grad_logits));
-      std::array sums = {own.batch_balance, own.sequence_balance, own.z};
+          ComputeAuxiliaryLosses(context, batch, weights, grad_logits));
+      std::array sums = {own.batch_balance, own.sequence_balance, own.z,
+                         own.router};
       MOE_RETURN_IF_ERROR(
           SumOverRanks(batch.ranks, "the auxiliary losses", sums));
-      last_losses_ = {sums[0], sums[1], sums[2]};
+      last_losses_ = {sums[0], sums[1], sums[2], sums[3]};
     }
     return layer_.Backward(context, *cache, grad_y, grad_x,
-                           optimizer_.gradients(), grad_logits);
+                           optimizer_.gradients(), grad_logits,
+                           static_cast<float>(weights.router));
   }));
 }
 
@@ -118,13 +122,13 @@ absl::StatusOr<StepReport> Trainer::StepHere(Context& context,
   MOE_RETURN_IF_ERROR(options.Check());
   if (const Partition* partition = layer_.partition())
     MOE_RETURN_IF_ERROR(CheckSameStep(partition->ranks(), options));
+  const absl::StatusOr<double> norm =
+      optimizer_.ClipAndStep(context, options.adamw, options.max_gradient_norm);
+  // A batch that ruined the gradients must not move the next step's bias.
+  if (absl::IsOutOfRange(norm.status())) load_.ResetWindow();
+  MOE_RETURN_IF_ERROR(norm.status());
   StepReport report;
-  if (options.max_gradient_norm > 0) {
-    MOE_ASSIGN_OR_RETURN(report.gradient_norm,
-                         ClipByGlobalNorm(context, std::array{&optimizer_},
-                                          options.max_gradient_norm));
-  }
-  MOE_RETURN_IF_ERROR(optimizer_.Step(context, options.adamw));
+  if (options.max_gradient_norm > 0) report.gradient_norm = *norm;
   ++progress_.steps;
   MOE_ASSIGN_OR_RETURN(report.load_ratio, UpdateRouter());
   return report;

@@ -45,7 +45,7 @@ struct TrainerOptions {
 struct StepReport {
   // The largest load over the mean load, in the passes since the last step.
   double load_ratio = 1;
-  // Before clipping. Without clipping it is not computed.
+  // Before clipping. Absent without clipping.
   std::optional<double> gradient_norm;
 };
 
@@ -85,8 +85,9 @@ class Trainer {
                         const Cache* cache = nullptr);
 
   // Clips, takes an AdamW step, zeroes the gradients and updates the router's
-  // bias. With clipping, a gradient that is not finite is an error that changes
-  // nothing.
+  // bias. A gradient that is not finite is an OutOfRange error, after which
+  // training can go on: the gradients and the load since the last step are
+  // dropped, and nothing else changes.
   absl::StatusOr<StepReport> Step(Context& context) {
     return Step(context, options_);
   }

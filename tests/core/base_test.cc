@@ -20,9 +20,9 @@
 #include "moe/base/arena.h"
 #include "moe/base/buffer.h"
 #include "moe/base/context.h"
-#include "moe/base/cpu_count.h"
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
+#include "moe/base/system.h"
 #include "moe/base/thread_pool.h"
 #include "moe/layer/layer.h"
 #include "tests/kit/matchers.h"
@@ -44,11 +44,11 @@ bool RunsEachTaskOnce(ThreadPool& pool, int64_t count) {
 }
 
 // Each task waits for all the others, so this ends only if they run at once.
-void Rendezvous(ThreadPool& pool) {
+void Rendezvous(ThreadPool& pool, int tasks = 3) {
   std::atomic<int> arrived = 0;
-  pool.Run(pool.workers(), [&](int64_t, int) {
+  pool.Run(tasks, [&](int64_t, int) {
     ++arrived;
-    while (arrived < pool.workers()) std::this_thread::yield();
+    while (arrived < tasks) std::this_thread::yield();
   });
 }
 
@@ -69,6 +69,15 @@ TEST(ThreadPool, WakesThreadsThatHaveGoneToSleep) {
   EXPECT_TRUE(RunsEachTaskOnce(pool, 50));
 }
 
+TEST(ThreadPool, WakesAThreadForEachTask) {
+  ThreadPool pool(8);
+  for (int round = 0; round < 42; ++round) {
+    Rendezvous(pool, 2 + round % 7);
+    usleep(round % 3 * 300);  // None, some or all go to sleep.
+  }
+  EXPECT_TRUE(RunsEachTaskOnce(pool, 50));
+}
+
 TEST(ThreadPool, ConcurrentCallersTakeTurns) {
   ThreadPool pool(3);
   std::atomic<int> good_runs = 0;
@@ -86,12 +95,13 @@ TEST(ThreadPool, ConcurrentCallersTakeTurns) {
 TEST(ThreadPool, WorksOnBothSidesOfAFork) {
   std::optional<ThreadPool> pool(std::in_place, 3);
   Rendezvous(*pool);
+  const int forks = ForkCount();
   const pid_t child = fork();
   ASSERT_GE(child, 0);
   if (child == 0) {
     alarm(30);
     Rendezvous(*pool);
-    const bool good = RunsEachTaskOnce(*pool, 100);
+    const bool good = RunsEachTaskOnce(*pool, 100) && ForkCount() == forks + 1;
     pool.reset();
     _exit(good ? 0 : 1);
   }
@@ -147,7 +157,14 @@ TEST(Arena, KeepsEarlierMemoryWhileItGrowsAndThenReusesIt) {
 
 using Files = std::map<std::string, std::string>;
 
-std::filesystem::path RootWith(const Files& files) {
+std::filesystem::path RootWith(Files files) {
+  files.try_emplace(
+      "proc/self/mountinfo",
+      "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n"
+      "30 22 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 none rw\n"
+      "31 22 0:27 /docker/a /sys/fs/cgroup/cpu,cpuacct ro - cgroup none "
+      "rw,cpu,cpuacct\n"
+      "32 22 0:28 /docker/a /sys/fs/cgroup/memory ro - cgroup none rw,memory");
   auto root = std::filesystem::path(::testing::TempDir()) / "cgroups";
   std::filesystem::remove_all(root);
   for (const auto& [name, text] : files) {
@@ -177,15 +194,30 @@ TEST(CpuQuota, ReadsVersionOneWhereAContainerSeesItsGroupAsTheRoot) {
       1);
 }
 
+TEST(CpuQuota, IsFoundWhereverItsHierarchyIsMounted) {
+  Files files = {
+      {"proc/self/cgroup", "4:cpuacct,cpu:/jobs/7"},
+      {"proc/self/mountinfo",
+       "31 22 0:27 /jobs /my\\040groups rw a:1 b:2 - cgroup x rw,cpu,cpuacct"},
+      {"my groups/7/cpu.cfs_quota_us", "200000"},
+      {"my groups/7/cpu.cfs_period_us", "100000"},
+      {"my groups/cpu.cfs_quota_us", "500000"},
+      {"my groups/cpu.cfs_period_us", "100000"}};
+  EXPECT_EQ(QuotaWith(files), 2);
+  files["proc/self/cgroup"] = "4:cpuacct,cpu:/jobs2/7";  // Not under the mount.
+  EXPECT_EQ(QuotaWith(files), std::nullopt);
+}
+
 TEST(CpuQuota, IsAbsentWithoutALimit) {
   EXPECT_EQ(QuotaWith({}), std::nullopt);
   EXPECT_EQ(QuotaWith({{"proc/self/cgroup", "0::/"},
                        {"sys/fs/cgroup/cpu.max", "max 100000"}}),
             std::nullopt);
-  EXPECT_EQ(QuotaWith({{"proc/self/cgroup", "4:cpu:/"},
-                       {"sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"},
-                       {"sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000"}}),
-            std::nullopt);
+  EXPECT_EQ(
+      QuotaWith({{"proc/self/cgroup", "4:cpu,cpuacct:/docker/a"},
+                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "-1"},
+                 {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000"}}),
+      std::nullopt);
 }
 
 // To the nearest GB, and where.
@@ -208,6 +240,11 @@ TEST(FreeMemory, IsTheLeastThatTheMachineAndItsGroupsLeave) {
                        "file 9\ninactive_file 2000000000\n"
                        "active_file 1000000000"}}),
             "3 under the control group's limit");
+  EXPECT_EQ(FreeWith({{"proc/self/cgroup", "0::/task"},
+                      {"sys/fs/cgroup/task/memory.max", "max"},
+                      {"sys/fs/cgroup/task/memory.high", "3000000000"},
+                      {"sys/fs/cgroup/task/memory.current", "1000000000"}}),
+            "2 under the control group's limit");
   Files old = {{"proc/self/cgroup", "4:memory:/docker/a"},
                {"sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000000"},
                {"sys/fs/cgroup/memory/memory.usage_in_bytes", "2000000000"},
@@ -226,17 +263,9 @@ TEST(Arena, DoesNotGrowForAJobThatDidNotFit) {
   EXPECT_EQ(arena.peak_bytes(), 0);
 }
 
-// The system would grant each of them, and kill the process that filled them.
-TEST(Buffer, RefusesToPromiseTheSameFreeMemoryTwice) {
-  const int64_t share = FreeMemory::Now().bytes / 4;
-  std::vector<Buffer> untouched;
-  const auto take_twice_all = [&] {
-    for (int i = 0; i < 8; ++i) untouched.emplace_back(share);
-  };
-  EXPECT_THROW(take_twice_all(), std::bad_alloc);
-  EXPECT_GE(untouched.size(), 2);
-  untouched.clear();
-  EXPECT_EQ(Buffer(2 * share).bytes(), 2 * share);
+// The system might grant it, and kill the process that filled it.
+TEST(Buffer, RefusesMoreThanIsFree) {
+  EXPECT_THROW(Buffer(2 * FreeMemory::Physical().bytes), std::bad_alloc);
 }
 
 TEST(Layer, StaysUsableAfterABatchThatDoesNotFit) {

@@ -72,29 +72,6 @@ TEST(Tour, OfTraining) {
   }
 }
 
-TEST(Tour, OfAnotherOptimizersWeights) {
-  for (const std::string format : {"f32", "bf16", "f16"}) {
-    MoELayer layer = NewLayer(format);
-    Parameter& down = **layer.parameters().Find("experts.down");
-    std::vector<float> values(down.spec().size());
-    for (size_t i = 0; i < values.size(); ++i)
-      values[i] = static_cast<float>(i % 251);  // Exact in each format.
-    const DeviceValues<float> source(values);
-    Context host(1);
-    Context& context = host.On(layer.device());
-    KernelsOf(context)->Assign(context, source.Rows(16), down);
-    EXPECT_EQ(down.ToFloats(), values) << format;
-
-    const bool lent = KernelsOf(context)->Lend(source.Rows(16), down);
-    EXPECT_EQ(lent, format == "f32");
-    const std::vector<float> ones(values.size(), 1);
-    source.Set(ones);
-    EXPECT_EQ(down.ToFloats(), lent ? ones : values);
-    EXPECT_OK(down.Assign(host, values));
-    EXPECT_EQ(source.Get(), ones) << "a write went to the lender's memory";
-  }
-}
-
 TEST(Tour, OfTheLoad) {
   const MoELayer layer = NewLayer("f32");
   std::vector<int32_t> ids(6000);

@@ -1,6 +1,7 @@
 // Training on a GPU follows training on the host, and its files are the same.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -95,6 +96,17 @@ TEST(Training, AdamWMatchesTheHostOnTheSameGradients) {
     ExpectSameWeights(device, host,
                       std::string_view(format) == "f32" ? 1e-6 : 0x1p-8);
   }
+}
+
+TEST(Training, SkipsAStepWhoseGradientIsNotFinite) {
+  Trainer trainer = NewTrainer("cuda", "bf16");
+  Trainer unharmed = NewTrainer("cuda", "bf16");
+  Train(trainer, 1);
+  Context context(1);
+  trainer.GradientOf("experts.down").value().back() = NAN;
+  EXPECT_REFUSED(trainer.Step(context, {}), "not finite, at experts.down");
+  EXPECT_EQ(Train(trainer, 1), Train(unharmed, 2));
+  ExpectSameWeights(trainer, unharmed, 0);
 }
 
 TEST(Training, ResumesWithTheSameBitsAndOpensOnTheHost) {

@@ -195,7 +195,7 @@ absl::Status TakesEmptyBatches(MoELayer& layer, Mode mode) {
     }
     if (!AllZero(outcome.y)) return Invalid("padding has an output");
   }
-  const std::vector<int64_t> no_load(layer.routed_experts());
+  const std::vector<int64_t> no_load(layer.routing_choices());
   MOE_RETURN_IF_ERROR(layer.UpdateRouter(no_load, 0));
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
     if (!AllFinite(layer.parameters()[i].ToFloats())) {
@@ -247,7 +247,7 @@ absl::StatusOr<MoELayer> Reload(const MoELayer& source,
 
 absl::Status SurvivesReloading(MoELayer& layer, Mode mode) {
   constexpr int kSteps = 20;
-  std::vector<int64_t> uneven(layer.routed_experts(), 1);
+  std::vector<int64_t> uneven(layer.routing_choices(), 1);
   uneven.front() = kTokens;
   for (int step = 0; step < kSteps; ++step) {
     MOE_RETURN_IF_ERROR(layer.UpdateRouter(uneven, kTokens));

@@ -1,5 +1,6 @@
 // Any number of ranks must do what one process does with all their tokens.
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -210,11 +211,15 @@ void ExpectSameState(const Trainer& part, const Trainer& whole) {
 
 TEST(Ranks, MatchOneProcessOverTenSteps) {
   for (int count = 1; count <= kMostRanks; ++count) {
+    // A router's own loss also counts the tokens of all ranks.
+    const LayerConfig config =
+        count == 3
+            ? Config(R"({"router": {"type": "relu", "initial_penalty": 1}})")
+            : Config();
     OnRanks(count, [&](SharedRanks ranks) {
       Context context(1);
       Trainer whole =
-          Trainer::Create(MoELayer::Create(Config()).value(), kTraining)
-              .value();
+          Trainer::Create(MoELayer::Create(config).value(), kTraining).value();
       Trainer part =
           Trainer::Create(PartOf(whole.layer(), {ranks}), kTraining).value();
       for (int step = 0; step < 10; ++step) {
@@ -230,6 +235,22 @@ TEST(Ranks, MatchOneProcessOverTenSteps) {
       ExpectSameState(part, whole);
     });
   }
+}
+
+TEST(Ranks, AllSkipAStepIfOneHasAGradientThatIsNotFinite) {
+  OnRanks(2, [&](SharedRanks ranks) {
+    Context context(1);
+    Trainer part =
+        Trainer::Create(MoELayer::Create(Config(), {ranks}).value()).value();
+    const std::vector<float> before = part.layer().parameters()[0].ToFloats();
+    for (const std::string name : {"experts.down", "router.weight"}) {
+      if (ranks->rank() == 1) part.GradientOf(name).value()[0] = NAN;
+      EXPECT_REFUSED(part.Step(context), "not finite, at " + name);
+    }
+    EXPECT_EQ(part.layer().parameters()[0].ToFloats(), before);
+    EXPECT_EQ(part.progress().steps, 0);
+    EXPECT_OK(part.Step(context));
+  });
 }
 
 TEST(Ranks, ResumeFromACheckpointOfOtherRanks) {

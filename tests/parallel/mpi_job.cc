@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -31,6 +32,17 @@ void Join() {
   }
 }
 
+TEST(Mpi, RefusesAThreadThatItsLevelDoesNotAllow) {
+  int level = 0;
+  MPI_Query_thread(&level);
+  if (level != MPI_THREAD_FUNNELED) GTEST_SKIP() << "MPI has granted more";
+  Ranks alone(NewMpiTransport(MPI_COMM_SELF).value());
+  std::jthread([&] {
+    EXPECT_REFUSED(NewMpiTransport(MPI_COMM_SELF), "MPI_THREAD_SERIALIZED");
+    EXPECT_REFUSED(alone.Meet({"a meeting"}), "MPI_THREAD_SERIALIZED");
+  }).join();
+}
+
 }  // namespace
 
 void OnRanks(int count,
@@ -42,7 +54,8 @@ void OnRanks(int count,
 }  // namespace moe
 
 int main(int argc, char** argv) {
-  MPI_Init(&argc, &argv);
+  int granted = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &granted);
   testing::InitGoogleTest(&argc, argv);
   moe::Join();
   const int failed = RUN_ALL_TESTS();

@@ -40,7 +40,7 @@ class Probe {
   }
 
   absl::Status TryRoute(const Floats& logits) {
-    const int64_t experts = layer.routed_experts();
+    const int64_t experts = layer.routing_choices();
     batch.x = {logits.data(), std::ssize(logits) / experts, experts};
     return layer.Route(context_, batch, cache);
   }

@@ -164,19 +164,28 @@ TEST(Clipping, SpansSeveralOptimizers) {
   EXPECT_EQ(*a.optimizer.SquaredGradientNorm(a.context), 9);
 }
 
-TEST(Clipping, AnInfiniteGradientChangesNothing) {
-  Context context(1);
-  Trainer trainer = NewTrainer(TinyConfig(), {.max_gradient_norm = 1});
-  const std::vector<float> before = ValuesOf(trainer, "router.weight");
-  trainer.GradientOf("experts.down").value()[5] = INFINITY;
-  EXPECT_REFUSED(trainer.Step(context), "not finite");
-  EXPECT_EQ(ValuesOf(trainer, "router.weight"), before);
-  EXPECT_EQ(trainer.progress().steps, 0);
+TEST(Step, ThatIsNotFiniteLeavesNoTrace) {
+  Context context(2);
+  for (const double max_norm : {0, 1}) {
+    // The last is finite, but its square would ruin the second moment.
+    for (const float bad : {NAN, INFINITY, 1e30F}) {
+      const LayerConfig config = TinyConfig("sigmoid_aux_free", "bf16");
+      Trainer trainer = NewTrainer(config, {.max_gradient_norm = max_norm});
+      Trainer unharmed = NewTrainer(config, {.max_gradient_norm = max_norm});
+      TrainUntil(context, trainer, 1);
+      ASSERT_OK(Example(99, 99).ForwardAndBackward(context, trainer));
+      trainer.GradientOf("experts.down").value()[5] = bad;
+      EXPECT_REFUSED(trainer.Step(context),
+                     "OUT_OF_RANGE: the step was skipped: the gradient's norm "
+                     "is not finite, at experts.down");
+      EXPECT_EQ(trainer.progress().steps, 1);
 
-  trainer.ZeroGradients();
-  trainer.GradientOf("experts.down").value()[5] = 2;
-  EXPECT_THAT(trainer.Step(context).value().gradient_norm,
-              Optional(DoubleNear(2, 1e-6)));
+      TrainUntil(context, trainer, 3);
+      TrainUntil(context, unharmed, 3);
+      for (const ParameterSpec& spec : trainer.layer().parameters().Specs())
+        EXPECT_EQ(ValuesOf(trainer, spec.name), ValuesOf(unharmed, spec.name));
+    }
+  }
 }
 
 TEST(Trainer, EachBackendComputesWithTheRoundedMasterWeights) {

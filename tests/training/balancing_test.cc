@@ -241,6 +241,30 @@ TEST(AuxiliaryLosses, RefuseWhatDoesNotFit) {
                  "z loss is -1");
 }
 
+TEST(AuxiliaryLosses, ARoutersOwnIsReportedAndScalesWithTheRest) {
+  LayerConfig config = TinyConfig("relu");
+  config.router.options["initial_penalty"] = 0.5;
+  Context context(2);
+  const auto run = [&](float scale) {
+    Trainer trainer = NewTrainer(config, {.auxiliary = {.router = scale}});
+    Example example(20, 1);
+    for (float& value : example.grad_y) value *= scale;
+    EXPECT_OK(example.ForwardAndBackward(context, trainer));
+    const Routing& routing = trainer.last_cache().routing();
+    double penalty = 0;
+    for (int64_t i = 0; i < routing.assignments(); ++i) {
+      const double even_load = 20.0 * 2 / kExperts;
+      penalty += 0.5 / 20 * routing.weights[i] *
+                 trainer.last_load().counts[routing.experts[i]] / even_load;
+    }
+    EXPECT_GT(penalty, 0.1);
+    EXPECT_NEAR(trainer.last_losses().total() / scale, penalty, 1e-6);
+    for (float& value : example.grad_x) value /= scale;
+    return example.grad_x;
+  };
+  EXPECT_EQ(run(1024), run(1));
+}
+
 TEST(AuxiliaryLosses, AloneTheyEvenOutASkewedRouter) {
   Context context(1);
   Trainer trainer = NewTrainer(

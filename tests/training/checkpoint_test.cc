@@ -147,8 +147,8 @@ TEST_F(ReplacingACheckpoint, SurvivesRunningOutOfRoom) {
 }
 
 TEST_F(ReplacingACheckpoint, RefusesARunThatHasDiverged) {
-  trainer_.GradientOf("experts.down").value()[3] = NAN;
-  ASSERT_OK(trainer_.Step(context_));
+  Parameter& down = **trainer_.layer().parameters().Find("experts.down");
+  ASSERT_OK(down.Assign(context_, std::vector<float>(down.spec().size(), NAN)));
   EXPECT_REFUSED(SaveCheckpoint(context_, trainer_, path_),
                  "not saved, since experts.down is not finite");
   ExpectTheGoodOne();

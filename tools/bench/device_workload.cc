@@ -11,7 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
-#include "moe/device/kernels.h"
+#include "moe/device/accelerator.h"
 #include "moe/device/transfer.h"
 #include "moe/plugin/backend.h"
 #include "moe/training/trainer.h"
@@ -36,7 +36,7 @@ class OnDevice final : public Workload {
         type_(NewBackend(layer().config().backend)
                   .value()
                   ->ActivationType(layer().config().experts.weights)),
-        recorder_(layer().device()->kernels().NewRecorder(*layer().device())) {
+        recorder_(layer().device()->NewRecorder()) {
     if (job != Job::kBackward) return;
     for (Trainer& trainer : copies_) {
       for (const AdamWState& state : trainer.optimizer().states()) {

@@ -34,7 +34,7 @@ absl::StatusOr<MoELayer> CopyOf(const MoELayer& layer) {
 
 Batches::Batches(const MoELayer& layer, int64_t width,
                  const WorkloadOptions& options, uint64_t first)
-    : experts_(layer.routed_experts()),
+    : experts_(layer.routing_choices()),
       top_k_(layer.top_k()),
       width_(width),
       hot_share_(options.hot_share),

@@ -48,17 +48,16 @@ class RouterOnly final : public Workload {
  public:
   RouterOnly(MoELayer layer, const WorkloadOptions& options)
       : layer_(std::move(layer)),
-        logits_(layer_, layer_.routed_experts(), options) {}
+        logits_(layer_, layer_.routing_choices(), options) {}
 
   absl::StatusOr<RunResult> Run(Context& context, int64_t tokens) override {
     const Batch batch = logits_.Next(tokens);
     const Arena::Scope scope(context.scratch());
-    MOE_ASSIGN_OR_RETURN(RunResult result, Timed(layer_, [&] {
-                           return layer_.gate()
-                               .Route(context, batch, batch.x,
-                                      context.scratch())
-                               .status();
-                         }));
+    MOE_ASSIGN_OR_RETURN(
+        RunResult result, Timed(layer_, [&] {
+          return layer_.RouteLogits(context, batch, batch.x, context.scratch())
+              .status();
+        }));
     result.work.bytes =
         static_cast<double>(tokens * batch.x.cols * SizeOf(DType::kF32));
     return result;
@@ -157,7 +156,7 @@ absl::StatusOr<std::unique_ptr<Workload>> TrainingWorkload(
 
 absl::StatusOr<std::unique_ptr<Workload>> RouterWorkload(
     MoELayer layer, const WorkloadOptions& options) {
-  MOE_RETURN_IF_ERROR(CheckRoom(layer, options, layer.routed_experts(), 0, 0));
+  MOE_RETURN_IF_ERROR(CheckRoom(layer, options, layer.routing_choices(), 0, 0));
   return std::make_unique<RouterOnly>(std::move(layer), options);
 }
 

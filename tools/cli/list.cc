@@ -11,7 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "moe/config/json.h"
-#include "moe/layer/gate.h"
+#include "moe/layer/layer.h"
 #include "moe/plugin/expert.h"
 #include "moe/pretrained/families.h"
 #include "tools/cli/command.h"
@@ -51,15 +51,10 @@ absl::Status PrintPlugins(std::string_view title, const Create& create) {
 }
 
 void PrintCommonRouterOptions(const Backend& backend) {
-  Options options("router", {});
-  ParameterSet parameters;
-  const Gate gate(
-      {"router", kWidth, kExperts, kTopK, options, backend, parameters},
-      std::make_unique<Router>());
   absl::PrintF("%s",
                Definition("any router",
                           "also takes these; it may have other defaults", 26));
-  PrintOptions(options.declared());
+  PrintOptions(MoELayer::CommonRouterOptions(backend));
 }
 
 absl::Status List(Operands /*operands*/) {

@@ -103,7 +103,7 @@ absl::Status WriteResults(const std::string& path, const MoELayer& layer,
   writer.Add("topk_weights", {input.tokens, table.width}, table.weights);
   if (input.grad_output) {
     writer.Add("grad_input", {input.tokens, input.d_model}, results.grad_input);
-    writer.Add("grad.router", {layer.routed_experts(), input.d_model},
+    writer.Add("grad.router", {layer.routing_choices(), input.d_model},
                results.grad_router);
   }
   return writer.Write(path);
@@ -123,7 +123,7 @@ void PrintRouting(const MoELayer& layer, const Routing& routing) {
     absl::PrintF("%s", Field(absl::StrCat("token ", t),
                              choices.empty() ? "none" : choices));
   }
-  const std::vector<int64_t> load = routing.Load(layer.routed_experts());
+  const std::vector<int64_t> load = routing.Load(layer.routing_choices());
   absl::PrintF("\nExpert load, in tokens\n%s%s", LoadChart(load),
                RankLoadText(layer.partition(), load));
 }

@@ -50,7 +50,7 @@ void ApplyEpilogue(Context& context, const Plan& plan, ConstTensor product,
                    const Epilogue& epilogue) {
   const Activation activation = epilogue.activation;
   const bool gated = epilogue.gated;
-  const bool changes = epilogue.bias.present();
+  const bool changes = epilogue.bias.present() || epilogue.addend.present();
   const bool keeps =
       epilogue.pre.present() && (changes || epilogue.pre.data != product.data);
   if (activation.function == Activation::Function::kIdentity && !gated &&
@@ -60,6 +60,7 @@ void ApplyEpilogue(Context& context, const Plan& plan, ConstTensor product,
   const PlanView view(plan);
   const Halves z(product, gated);
   const Halves bias(epilogue.bias, gated);
+  const Halves addend(epilogue.addend, gated);
   const Halves pre(keeps ? epilogue.pre : Tensor(), gated);
   const Rows hidden(epilogue.hidden);
   ForEachVector(context, plan.rows(), epilogue.hidden.cols,
@@ -72,6 +73,10 @@ void ApplyEpilogue(Context& context, const Plan& plan, ConstTensor product,
                     const int group = view.GroupOf(row);
                     gate.AddScaled(1, bias.gate.Load(group, col));
                     if (gated) up.AddScaled(1, bias.up.Load(group, col));
+                  }
+                  if (addend.gate.present()) {
+                    gate.AddScaled(1, addend.gate.Load(row, col));
+                    if (gated) up.AddScaled(1, addend.up.Load(row, col));
                   }
                   if (pre.gate.present()) pre.gate.Store(row, col, gate);
                   if (pre.up.present()) pre.up.Store(row, col, up);

@@ -13,13 +13,15 @@
 
 namespace moe::cuda {
 
-// pre[r] = product[r] + bias[e], and hidden[r] = activation(pre[r]).
+// pre[r] = product[r] + bias[e] + addend[r], and hidden[r] =
+// activation(pre[r]).
 struct Epilogue {
   ConstTensor bias;  // f32, a row for each group; or absent.
   Activation activation;
   bool gated = false;
   Tensor hidden;
-  Tensor pre;  // May be absent.
+  Tensor pre;          // May be absent.
+  ConstTensor addend;  // So may this.
 };
 
 // `product` may be the memory of `hidden` or of `pre`.

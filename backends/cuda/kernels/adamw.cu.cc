@@ -1,5 +1,4 @@
-// Updating weights: AdamW in one pass over memory, the gradient's norm, and the
-// values of another optimizer.
+// Updating weights: AdamW in one pass over memory, and the gradient's norm.
 
 #include <cstdint>
 #include <span>
@@ -34,17 +33,6 @@ void WidenWith(Context& context, const GpuMatrix& parameter,
                   wide.Store(row, col,
                              Reader::Load(matrix, StoredRow(matrix, row), col));
                 });
-}
-
-template <typename Reader>
-void AssignWith(Context& context, ConstTensor values,
-                const GpuMatrix& parameter) {
-  const MatrixView matrix = parameter.view();
-  const Rows source(values);
-  ForEachVector(
-      context, values.rows, values.cols, [=] __device__(int64_t row, int col) {
-        Reader::Store(StoredRow(matrix, row), col, source.Load(row, col));
-      });
 }
 
 template <typename Reader>
@@ -108,33 +96,20 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-void GpuKernels::Assign(Context& context, ConstTensor values,
-                        Parameter& parameter) const {
-  auto& matrix = static_cast<GpuMatrix&>(parameter);
-  matrix.UseOwnMemory();
-  if (matrix.version() == 0) matrix.CountWrite();
-  WithFloatReader(parameter.spec().format, [&]<typename Reader>(Reader) {
-    AssignWith<Reader>(context, values, matrix);
-  });
-}
-
-bool GpuKernels::Lend(ConstTensor values, Parameter& parameter) const {
-  return static_cast<GpuMatrix&>(parameter).Borrow(values);
-}
-
 void GpuKernels::Widen(Context& context, const Parameter& parameter,
                        float* values) const {
-  WithFloatReader(parameter.spec().format, [&]<typename Reader>(Reader) {
-    WidenWith<Reader>(context, GpuMatrix::Of(parameter), values);
-  });
+  WithFloatReader(
+      GpuMatrix::Of(parameter).encoding(), [&]<typename Reader>(Reader) {
+        WidenWith<Reader>(context, GpuMatrix::Of(parameter), values);
+      });
 }
 
 void GpuKernels::StepAdamW(Context& context, const AdamWStep& step,
                            const AdamWArrays& arrays,
                            Parameter& parameter) const {
   auto& matrix = static_cast<GpuMatrix&>(parameter);
-  matrix.CountWrite();
-  WithFloatReader(parameter.spec().format, [&]<typename Reader>(Reader) {
+  matrix.BeginUpdate(context);
+  WithFloatReader(matrix.encoding(), [&]<typename Reader>(Reader) {
     StepWith<Reader>(context, step, arrays, matrix);
   });
 }

@@ -55,15 +55,15 @@ __device__ void Butterflies(float* values, int count) {
 
 ConstTensor AsFloats(Context& context, const GpuMatrix& matrix) {
   const MatrixView view = matrix.view();
-  const Format& format = matrix.spec().format;
+  const Encoding encoding = matrix.encoding();
   const int64_t rows = matrix.spec().groups() * view.padded_rows;
-  if (format.type == Format::Type::kF32 || format.type == Format::Type::kBF16) {
+  if (encoding == Encoding::kF32 || encoding == Encoding::kBF16) {
     return {view.words, matrix.product_type(), rows, view.padded_cols,
             view.padded_cols};
   }
   const Tensor floats = context.scratch().AllocateTensor(
       matrix.product_type(), rows, view.padded_cols);
-  WithReader(format, [&]<typename Reader>(Reader) {
+  WithReader(encoding, [&]<typename Reader>(Reader) {
     Decode<Reader>(context, view, floats);
   });
   return floats;

@@ -45,6 +45,7 @@ struct Job {
   By by;
   MatrixView matrix;
   const float* bias;
+  Rows addend;
   Activation activation;
   bool gated;
   Rows hidden;
@@ -185,6 +186,10 @@ __device__ void Finish(const Job& job, const float* sums, int warps, int group,
     low += bias[low_row];
     if (high_row < job.matrix.rows) high += bias[high_row];
   }
+  if (job.addend.present()) {
+    low += job.addend.LoadOne(row, low_row);
+    high += job.addend.LoadOne(row, high_row);
+  }
   job.pre.StoreOne(row, low_row, low);
   job.pre.StoreOne(row, high_row, high);
   float unused = 0;
@@ -259,6 +264,7 @@ void DirectProduct(Context& context, const Plan& plan, ConstTensor x, By by,
                 .by = by,
                 .matrix = matrix.view(),
                 .bias = static_cast<const float*>(epilogue.bias.data),
+                .addend = Rows(epilogue.addend),
                 .activation = epilogue.activation,
                 .gated = epilogue.gated,
                 .hidden = Rows(epilogue.hidden),
@@ -267,7 +273,7 @@ void DirectProduct(Context& context, const Plan& plan, ConstTensor x, By by,
       CeilDiv(epilogue.hidden.cols, epilogue.gated ? kPairs : 2 * kPairs),
       std::min(plan.rows(), plan.groups()),
       CeilDiv(plan.rows(), plan.groups() * kInputs));
-  WithReader(matrix.spec().format, [&]<typename Reader>(Reader) {
+  WithReader(matrix.encoding(), [&]<typename Reader>(Reader) {
     using Tile = std::conditional_t<Reader::kProductType == DType::kBF16,
                                     TensorCoreTile<Reader>, FloatTile<Reader>>;
     Launch(context, DirectProductKernel<Tile>,

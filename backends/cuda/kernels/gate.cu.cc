@@ -17,7 +17,7 @@ namespace moe::cuda {
 namespace {
 
 struct GateView {
-  explicit GateView(const DeviceGate& gate)
+  explicit GateView(const TopKRule& gate)
       : gating(gate.gating),
         logits(gate.logits.Row(0)),
         stride(gate.logits.stride),
@@ -227,15 +227,17 @@ __device__ void Choose(const GateView& gate, const TokenMath& math,
 
 }  // namespace
 
-void GpuKernels::Route(Context& context, const DeviceGate& device_gate,
+void GpuKernels::Route(Context& context, const TopKRule& rule,
                        std::span<int32_t> experts,
                        std::span<float> weights) const {
-  const GateView gate(device_gate);
+  if (rule.logits.cols > kMostExperts)
+    return DeviceKernels::Route(context, rule, experts, weights);
+  const GateView gate(rule);
   const bool by_logits = gate_formulas::ChoosesByLogits(
       gate.gating, gate.selection_bias != nullptr);
   const bool whole = gate_formulas::NeedsWholeSoftmax(gate.gating) ||
                      (gate.gating.score == Score::kSoftmax && !by_logits);
-  const bool replays = device_gate.replays;
+  const bool replays = rule.replays;
   const int chosen_words = Chosen::kArrays * gate.top_k;
   const int words = chosen_words + gate.experts + gate.groups;
   const auto route = [=] __device__(int64_t token) {
@@ -258,14 +260,18 @@ void GpuKernels::Route(Context& context, const DeviceGate& device_gate,
           gate.rounds ? LowHalf(PackPair(weight, 0)) : weight;
     }
   };
-  ForEachRow(context, device_gate.logits.rows, route, words);
+  ForEachRow(context, rule.logits.rows, route, words);
 }
 
-void GpuKernels::RouteBackward(Context& context, const DeviceGate& device_gate,
+void GpuKernels::RouteBackward(Context& context, const TopKRule& rule,
                                std::span<const int32_t> experts,
                                std::span<const float> grad_weights,
                                Tensor grad_logits, Tensor grad_scales) const {
-  const GateView gate(device_gate);
+  if (rule.logits.cols > kMostExperts) {
+    return DeviceKernels::RouteBackward(context, rule, experts, grad_weights,
+                                        grad_logits, grad_scales);
+  }
+  const GateView gate(rule);
   const bool whole = gate_formulas::NeedsWholeSoftmax(gate.gating);
   const Rows by_logit(grad_logits);
   const Rows by_scale(grad_scales);
@@ -299,7 +305,7 @@ void GpuKernels::RouteBackward(Context& context, const DeviceGate& device_gate,
       grad[e] += factor * math.ScoreOf(Score::kSoftmax, e);
     }
   };
-  ForEachRow(context, device_gate.logits.rows, backward, words);
+  ForEachRow(context, rule.logits.rows, backward, words);
 }
 
 }  // namespace moe::cuda

@@ -4,7 +4,6 @@
 #define BACKENDS_CUDA_KERNELS_GPU_KERNELS_H_
 
 #include <cstdint>
-#include <memory>
 #include <span>
 
 #include "moe/device/kernels.h"
@@ -13,6 +12,9 @@ namespace moe::cuda {
 
 class GpuKernels final : public DeviceKernels {
  public:
+  // For more, shared memory is too small, and the defaults take over.
+  static constexpr int64_t kMostExperts = 2048;
+
   // rows.cu.cc
   void CopyRows(Context& context, ConstTensor from,
                 std::span<const int64_t> picks, Tensor to) const override;
@@ -35,10 +37,9 @@ class GpuKernels final : public DeviceKernels {
                    Tensor grad_logits) const override;
 
   // gate.cu.cc
-  void Route(Context& context, const DeviceGate& gate,
-             std::span<int32_t> experts,
+  void Route(Context& context, const TopKRule& rule, std::span<int32_t> experts,
              std::span<float> weights) const override;
-  void RouteBackward(Context& context, const DeviceGate& gate,
+  void RouteBackward(Context& context, const TopKRule& rule,
                      std::span<const int32_t> experts,
                      std::span<const float> grad_weights, Tensor grad_logits,
                      Tensor grad_scales) const override;
@@ -47,12 +48,11 @@ class GpuKernels final : public DeviceKernels {
   Plan Sort(Context& context, const SlotRouting& routing, int64_t expert_count,
             Arena& keep) const override;
 
-  // adamw.cu.cc
+  // load.cu.cc
   void CountLoad(Context& context, std::span<const int32_t> ids, int64_t tokens,
                  std::span<int64_t> counts, int64_t* total) const override;
-  void Assign(Context& context, ConstTensor values,
-              Parameter& parameter) const override;
-  bool Lend(ConstTensor values, Parameter& parameter) const override;
+
+  // adamw.cu.cc
   void Widen(Context& context, const Parameter& parameter,
              float* values) const override;
   void StepAdamW(Context& context, const AdamWStep& step,
@@ -60,9 +60,6 @@ class GpuKernels final : public DeviceKernels {
                  Parameter& parameter) const override;
   void SumSquares(Context& context, std::span<const float> values,
                   std::span<double> sums) const override;
-
-  // ../recorder.cc
-  std::unique_ptr<Recorder> NewRecorder(Device& device) const override;
 };
 
 }  // namespace moe::cuda

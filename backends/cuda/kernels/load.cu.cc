@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t first = blockIdx.x * kIdsPerBlock;
   for (int64_t i = first + thread; i < count && i < first + kIdsPerBlock;
        i += kBlockThreads) {
-    if (ids[i] >= 0 && ids[i] < experts) atomicAdd(own + ids[i], 1);
+    if (SlotRouting::IsUsed(ids[i], experts)) atomicAdd(own + ids[i], 1);
   }
   __syncthreads();
   for (int e = thread; e < experts; e += kBlockThreads) {
@@ -37,6 +37,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 void GpuKernels::CountLoad(Context& context, std::span<const int32_t> ids,
                            int64_t tokens, std::span<int64_t> counts,
                            int64_t* total) const {
+  if (std::ssize(counts) > kMostExperts)
+    return DeviceKernels::CountLoad(context, ids, tokens, counts, total);
   Launch(context, CountLoadKernel,
          {dim3(CeilDiv(std::ssize(ids), kIdsPerBlock)), dim3(kBlockThreads),
           static_cast<int64_t>(counts.size() * sizeof(int))},

@@ -25,7 +25,7 @@ struct Sorting {
   // -1 for an unused slot.
   __device__ int ExpertOf(int64_t assignment) const {
     const int32_t id = ids[assignment];
-    return id >= 0 && id < experts ? id : -1;
+    return SlotRouting::IsUsed(id, experts) ? id : -1;
   }
 
   const int32_t* ids;
@@ -134,6 +134,8 @@ __global__ void __launch_bounds__(kBlockThreads) PlaceKernel(Sorting sorting) {
 
 Plan GpuKernels::Sort(Context& context, const SlotRouting& routing,
                       int64_t expert_count, Arena& keep) const {
+  if (expert_count > kMostExperts)
+    return DeviceKernels::Sort(context, routing, expert_count, keep);
   const int64_t count = std::ssize(routing.experts);
   const auto offsets = keep.Allocate<int64_t>(expert_count + 1);
   const auto tokens = keep.Allocate<int32_t>(count);
@@ -166,8 +168,8 @@ Plan GpuKernels::Sort(Context& context, const SlotRouting& routing,
           .tokens = tokens,
           .weights = weights,
           .row_of_assignment = rows,
-          .device_rows = count,
-          .slots = routing.slots};
+          .slots = routing.slots,
+          .row_bound = count};
 }
 
 }  // namespace moe::cuda

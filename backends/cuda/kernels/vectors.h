@@ -135,6 +135,12 @@ class Rows {
     }
   }
 
+  __device__ float LoadOne(int64_t row, int col) const {
+    if (col >= cols_) return 0;
+    return f32_ ? *reinterpret_cast<const float*>(At(row, col))
+                : LowHalf(*reinterpret_cast<const uint16_t*>(At(row, col)));
+  }
+
   __device__ void StoreOne(int64_t row, int col, float value) const {
     if (col >= cols_) return;
     if (f32_) {

@@ -11,7 +11,6 @@
 #include "backends/cuda/kernels/vectors.h"
 #include "cuda_fp16.h"
 #include "moe/formats/block_layout.h"
-#include "moe/formats/format.h"
 
 namespace moe::cuda {
 
@@ -64,10 +63,11 @@ struct F16Reader {
         Narrow(v[6], v[7])};
   }
 
- private:
   __device__ static float Widen(uint32_t bits) {
     return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
   }
+
+ private:
   __device__ static uint32_t Narrow(float low, float high) {
     return __half_as_ushort(__float2half_rn(low)) |
            uint32_t{__half_as_ushort(__float2half_rn(high))} << 16;
@@ -123,30 +123,30 @@ struct BlockReader {
 
 // Calls body(reader) for f32, bf16 or f16.
 template <typename Body>
-void WithFloatReader(const Format& format, const Body& body) {
-  if (format.type == Format::Type::kF32) return body(F32Reader());
-  if (format.type == Format::Type::kBF16) return body(BF16Reader());
+void WithFloatReader(Encoding encoding, const Body& body) {
+  if (encoding == Encoding::kF32) return body(F32Reader());
+  if (encoding == Encoding::kBF16) return body(BF16Reader());
   body(F16Reader());
 }
 
 // The same for any format.
 template <typename Body>
-void WithReader(const Format& format, const Body& body) {
-  switch (format.type) {
-    case Format::Type::kInt8:  // NOLINT(bugprone-branch-clone): types differ.
+void WithReader(Encoding encoding, const Body& body) {
+  switch (encoding) {
+    case Encoding::kInt8:  // NOLINT(bugprone-branch-clone): types differ.
       return body(BlockReader<Int8Layout>());
-    case Format::Type::kInt4:
+    case Encoding::kInt4:
       return body(BlockReader<Int4ByTable>());
-    case Format::Type::kMxfp4:
+    case Encoding::kMxfp4:
       return body(BlockReader<Mxfp4Layout>());
-    case Format::Type::kFp8:
+    case Encoding::kFp8:
       return body(BlockReader<Fp8Layout, 4>());
-    case Format::Type::kInt4Grouped:
+    case Encoding::kInt4Grouped:
       return body(BlockReader<Int4GroupedLayout>());
-    case Format::Type::kF32:
-    case Format::Type::kBF16:
-    case Format::Type::kF16:
-      return WithFloatReader(format, body);
+    case Encoding::kF32:
+    case Encoding::kBF16:
+    case Encoding::kF16:
+      return WithFloatReader(encoding, body);
   }
 }
 

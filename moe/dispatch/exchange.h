@@ -1,15 +1,15 @@
-// The steps of dispatch that differ between the host and a device. Rows are on
-// the context's side; lists of indices are in main memory.
+// Moves rows and plans between ranks, and between the host and a device. Rows
+// are on the context's side; lists of indices are in main memory.
 
-#ifndef MOE_PARALLEL_SIDES_H_
-#define MOE_PARALLEL_SIDES_H_
+#ifndef MOE_DISPATCH_EXCHANGE_H_
+#define MOE_DISPATCH_EXCHANGE_H_
 
 #include <cstdint>
 #include <span>
 
 #include "absl/status/statusor.h"
 #include "moe/base/context.h"
-#include "moe/parallel/itinerary.h"
+#include "moe/dispatch/dispatch_plan.h"
 #include "moe/parallel/ranks.h"
 #include "moe/routing/plan.h"
 
@@ -17,9 +17,6 @@ namespace moe {
 
 // With no gaps between the rows, as a parcel needs them.
 Tensor NewRows(Arena& arena, DType type, int64_t rows, int64_t cols);
-
-// Each address may be on either side.
-void CopyBytes(Context& context, const void* from, void* to, int64_t bytes);
 
 // NewRows, of which row i is row `picks[i]` of `from`.
 Tensor PickRows(Context& context, ConstTensor from,
@@ -32,9 +29,9 @@ Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count);
 
 // `rows` have no gaps. Returns those that arrive, as NewRows.
 absl::StatusOr<Tensor> ExchangeRows(Context& context, Ranks& ranks,
-                                    Purpose purpose, const Traffic& traffic,
+                                    Purpose purpose, const SplitSizes& splits,
                                     ConstTensor rows, Arena& arena);
 
 }  // namespace moe
 
-#endif  // MOE_PARALLEL_SIDES_H_
+#endif  // MOE_DISPATCH_EXCHANGE_H_

@@ -1,8 +1,8 @@
 // One AdamW step on a run of values, with SIMD. A value's result does not
 // depend on where the run starts or ends.
 
-#ifndef MOE_TRAINING_ADAMW_KERNEL_H_
-#define MOE_TRAINING_ADAMW_KERNEL_H_
+#ifndef MOE_DEVICE_ADAMW_KERNEL_H_
+#define MOE_DEVICE_ADAMW_KERNEL_H_
 
 #include <cstdint>
 
@@ -18,4 +18,4 @@ void ApplyAdamW(const AdamWStep& step, AdamWArrays arrays, int64_t count,
 
 }  // namespace moe
 
-#endif  // MOE_TRAINING_ADAMW_KERNEL_H_
+#endif  // MOE_DEVICE_ADAMW_KERNEL_H_

@@ -1,7 +1,7 @@
 // Dispatch and combine, as an Expert around a rank's own experts.
 
-#ifndef MOE_PARALLEL_DISPATCH_H_
-#define MOE_PARALLEL_DISPATCH_H_
+#ifndef MOE_DISPATCH_DISPATCH_H_
+#define MOE_DISPATCH_DISPATCH_H_
 
 #include <memory>
 
@@ -18,4 +18,4 @@ std::unique_ptr<Expert> WithDispatch(std::unique_ptr<Expert> inner,
 
 }  // namespace moe
 
-#endif  // MOE_PARALLEL_DISPATCH_H_
+#endif  // MOE_DISPATCH_DISPATCH_H_

@@ -1,9 +1,8 @@
-#include "moe/parallel/sides.h"
+#include "moe/dispatch/exchange.h"
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <numeric>
 #include <span>
 
@@ -25,31 +24,18 @@ Tensor NewRows(Arena& arena, DType type, int64_t rows, int64_t cols) {
           rows, cols, cols};
 }
 
-void CopyBytes(Context& context, const void* from, void* to, int64_t bytes) {
-  if (bytes == 0) return;
-  if (context.stream() != nullptr) {
-    context.stream()->Copy(from, to, bytes);
-  } else {
-    std::memcpy(to, from, bytes);
-  }
-}
-
 Tensor PickRows(Context& context, ConstTensor from,
                 std::span<const int32_t> picks, Arena& arena) {
   const Tensor to = NewRows(arena, from.type, std::ssize(picks), from.cols);
   if (picks.empty()) return to;
   const int64_t offsets[] = {0, to.rows};
-  const Plan plan = {
-      .offsets =
-          Upload(context, std::span<const int64_t>(offsets), context.scratch()),
-      .tokens = Upload(context, picks, context.scratch()),
-      .device_rows = context.device() == nullptr ? -1 : to.rows};
-  GatherRows(context, plan, from, to);
+  GatherRows(context, Upload(context, Plan{offsets, picks}, context.scratch()),
+             from, to);
   return to;
 }
 
 Plan DownloadPlan(Context& context, const Plan& plan) {
-  if (context.device() == nullptr) return plan;
+  if (plan.in_main_memory()) return plan;
   Arena& arena = context.host().scratch();
   Plan copy = Plan::Dense(plan.rows(), arena);
   if (!plan.offsets.empty())
@@ -60,7 +46,7 @@ Plan DownloadPlan(Context& context, const Plan& plan) {
 }
 
 Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count) {
-  if (context.device() == nullptr) return plan;
+  if (Reaches(context, plan.offsets.data())) return plan;
   // A device sums by token, so it also needs the rows of each.
   Arena& host = context.host().scratch();
   const auto starts = host.Allocate<int64_t>(token_count + 2);
@@ -78,25 +64,25 @@ Plan UploadPlan(Context& context, const Plan& plan, int64_t token_count) {
 }
 
 absl::StatusOr<Tensor> ExchangeRows(Context& context, Ranks& ranks,
-                                    Purpose purpose, const Traffic& traffic,
+                                    Purpose purpose, const SplitSizes& splits,
                                     ConstTensor rows, Arena& arena) {
   const Tensor arrived =
-      NewRows(arena, rows.type, traffic.total_received(), rows.cols);
+      NewRows(arena, rows.type, splits.total_received(), rows.cols);
   const bool on_device = context.device() != nullptr;
   if (on_device && !ranks.takes_device_memory()) {
     Arena& host = context.host().scratch();
     const Arena::Scope scope(host);
     const Tensor staged = NewRows(host, rows.type, rows.rows, rows.cols);
-    CopyBytes(context, rows.data, staged.data, BytesOf(rows));
+    context.stream()->Copy(rows.data, staged.data, BytesOf(rows));
     MOE_ASSIGN_OR_RETURN(
         const Tensor received,
-        ExchangeRows(context.host(), ranks, purpose, traffic, staged, host));
-    CopyBytes(context, received.data, arrived.data, BytesOf(arrived));
+        ExchangeRows(context.host(), ranks, purpose, splits, staged, host));
+    context.stream()->Copy(received.data, arrived.data, BytesOf(arrived));
     return arrived;
   }
-  if (on_device) context.stream()->Wait();
+  context.stream()->Wait();
   MOE_RETURN_IF_ERROR(ranks.Exchange(
-      purpose, {rows.data, traffic.sent, arrived.data, traffic.received,
+      purpose, {rows.data, splits.sent, arrived.data, splits.received,
                 rows.cols * SizeOf(rows.type), on_device}));
   return arrived;
 }

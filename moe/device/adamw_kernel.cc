@@ -1,9 +1,9 @@
-#include "moe/training/adamw_kernel.h"
+#include "moe/device/adamw_kernel.h"
 
 #include <cstdint>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "moe/training/adamw_kernel.cc"
+#define HWY_TARGET_INCLUDE "moe/device/adamw_kernel.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
 #include "moe/math/vector-inl.h"

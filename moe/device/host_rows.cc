@@ -1,10 +1,9 @@
-#include "moe/device/rows.h"
-
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
-#include "moe/device/kernels.h"
+#include "moe/device/host_kernels.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
@@ -48,11 +47,31 @@ void AddRows(Context& context, const Plan& plan, ConstTensor from, By by,
 
 }  // namespace
 
-void GatherRows(Context& context, const Plan& plan, ConstTensor from,
-                Tensor to) {
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    return device->GatherRows(context, plan, from, to);
-  }
+void HostKernels::CopyRows(Context& context, ConstTensor from,
+                           std::span<const int64_t> picks, Tensor to) const {
+  context.ForRanges(to.rows, to.cols, [&](int64_t begin, int64_t end, int) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t pick = picks.empty() ? row : picks[row];
+      if (pick < 0) {
+        std::memset(to.At(row), 0, to.cols * SizeOf(to.type));
+      } else {
+        ConvertRow(from.type, from.At(pick), to.type, to.At(row), to.cols);
+      }
+    }
+  });
+}
+
+void HostKernels::FillWithZeros(const Context& context, Tensor tensor) const {
+  context.ForRanges(
+      tensor.rows, tensor.cols, [&](int64_t begin, int64_t end, int) {
+        context.stream()->FillWithZeros({tensor.At(begin), tensor.type,
+                                         end - begin, tensor.cols,
+                                         tensor.stride});
+      });
+}
+
+void HostKernels::GatherRows(Context& context, const Plan& plan,
+                             ConstTensor from, Tensor to) const {
   ForEachRow(context, plan, to.cols, [&](int64_t r, std::span<float> scaled) {
     const void* source = from.At(plan.tokens[r]);
     if (plan.weights.empty()) {
@@ -64,21 +83,15 @@ void GatherRows(Context& context, const Plan& plan, ConstTensor from,
   });
 }
 
-void SumRows(Context& context, const Plan& plan, ConstTensor from, By by,
-             Tensor y) {
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    return device->SumRows(context, plan, from, by, y);
-  }
+void HostKernels::SumRows(Context& context, const Plan& plan, ConstTensor from,
+                          By by, Tensor y) const {
   AddRows(context, plan, from, by, y,
           [&](int64_t /*group*/, int64_t row) { return plan.tokens[row]; });
 }
 
-void DotRows(Context& context, const Plan& plan, ConstTensor a, ConstTensor b,
-             By by, std::span<float> products) {
-  if (products.empty()) return;
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    return device->DotRows(context, plan, a, b, by, products);
-  }
+void HostKernels::DotRows(Context& context, const Plan& plan, ConstTensor a,
+                          ConstTensor b, By by,
+                          std::span<float> products) const {
   ForEachRow(context, plan, a.cols, [&](int64_t r, std::span<float> widened) {
     ConvertRow(b.type, b.At(by == By::kRow ? r : plan.tokens[r]), DType::kF32,
                widened.data(), a.cols);
@@ -86,11 +99,8 @@ void DotRows(Context& context, const Plan& plan, ConstTensor a, ConstTensor b,
   });
 }
 
-void SumGroups(Context& context, const Plan& plan, ConstTensor from,
-               Tensor sums) {
-  if (const DeviceKernels* device = KernelsOf(context)) {
-    return device->SumGroups(context, plan, from, sums);
-  }
+void HostKernels::SumGroups(Context& context, const Plan& plan,
+                            ConstTensor from, Tensor sums) const {
   AddRows(context, plan, from, By::kRow, sums,
           [](int64_t group, int64_t /*row*/) { return group; });
 }

@@ -1,8 +1,8 @@
 // Where the rows of one pass go. A token is sent once to each rank that holds
-// any of its experts, and a ticket for each of those assignments goes with it.
+// any of its experts, and a list of those assignments goes with it.
 
-#ifndef MOE_PARALLEL_ITINERARY_H_
-#define MOE_PARALLEL_ITINERARY_H_
+#ifndef MOE_DISPATCH_DISPATCH_PLAN_H_
+#define MOE_DISPATCH_DISPATCH_PLAN_H_
 
 #include <cstdint>
 #include <span>
@@ -15,8 +15,8 @@
 namespace moe {
 
 // How many items go to each rank, and come from each.
-struct Traffic {
-  Traffic Reversed() const { return {received, sent}; }
+struct SplitSizes {
+  SplitSizes Reversed() const { return {received, sent}; }
 
   int64_t total_received() const;
 
@@ -25,39 +25,40 @@ struct Traffic {
 };
 
 // What the ranks tell each other about a pass.
-struct Terms {
+struct PassOptions {
   DType type;  // Of the rows. All ranks must have the same.
-  // Of a backward pass: its forward pass's `occasion`, the same on all ranks,
-  int64_t follows = 0;
+  // Of a backward pass: its forward pass's `pass_id`, the same on all ranks,
+  int64_t forward_id = 0;
   // and what this rank wants back. All get what any wants.
   bool input_gradient = false;
   bool weight_gradient = false;
 };
 
 // A view of memory in an arena, all on the host.
-struct Itinerary {
+struct DispatchPlan {
   // Every rank calls it, with the plan of its own tokens.
-  static absl::StatusOr<Itinerary> Agree(const Partition& partition,
-                                         const Plan& plan, int64_t token_count,
-                                         Terms terms, Arena& arena);
+  static absl::StatusOr<DispatchPlan> Agree(const Partition& partition,
+                                            const Plan& plan,
+                                            int64_t token_count,
+                                            PassOptions options, Arena& arena);
 
-  Terms terms;
-  int64_t occasion;
-  Traffic rows;
-  Traffic tickets;
+  PassOptions options;
+  int64_t pass_id;
+  SplitSizes rows;
+  SplitSizes assignments;
 
   // For the tokens of this rank:
   std::span<const int32_t> token_of_sent_row;
-  std::span<const int32_t> ticket_of_plan_row;
+  std::span<const int32_t> assignment_of_plan_row;
 
   // For its experts. The plan's tokens are received rows, and each expert has
   // them in the order that one process with all the ranks' tokens would.
   Plan plan;
-  std::span<const int32_t> ticket_of_own_row;  // Of each row of that plan.
-  std::span<const int32_t> own_row_of_ticket;
-  std::span<const int32_t> received_row_of_ticket;
+  std::span<const int32_t> assignment_of_own_row;  // Of each row of that plan.
+  std::span<const int32_t> own_row_of_assignment;
+  std::span<const int32_t> received_row_of_assignment;
 };
 
 }  // namespace moe
 
-#endif  // MOE_PARALLEL_ITINERARY_H_
+#endif  // MOE_DISPATCH_DISPATCH_PLAN_H_
