@@ -125,14 +125,21 @@ absl::Status StoredLayer::CheckFits(const LayerConfig& changed) const {
 
 absl::StatusOr<MoELayer> StoredLayer::Load(
     const LayerConfig& changed, const Parallelism& parallelism) const {
+  Context context(changed.backend.threads);
+  return Load(context, changed, parallelism);
+}
+
+absl::StatusOr<MoELayer> StoredLayer::Load(
+    Context& context, const LayerConfig& changed,
+    const Parallelism& parallelism) const {
   MOE_RETURN_IF_ERROR(parallelism.Report(CheckFits(changed)));
   return MoELayer::Create(
-      KeepingScaleGroups(config, changed),
-      [&](Context& context, Parameter& parameter) {
+      context, KeepingScaleGroups(config, changed),
+      [&](Context& host, Parameter& parameter) {
         const StoredParameter* stored = Find(parameter.spec().name);
         return stored != nullptr
-                   ? stored->CopyTo(context, parameter)
-                   : parameter.Initialize(context, RandomKey(changed.seed));
+                   ? stored->CopyTo(host, parameter)
+                   : parameter.Initialize(host, RandomKey(changed.seed));
       },
       parallelism);
 }

@@ -56,6 +56,9 @@ struct StoredLayer {
   // On ranks, each reads only the experts that it is to hold.
   absl::StatusOr<MoELayer> Load(const LayerConfig& changed,
                                 const Parallelism& parallelism = {}) const;
+  // The same on the caller's threads. Those above start the config's.
+  absl::StatusOr<MoELayer> Load(Context& context, const LayerConfig& changed,
+                                const Parallelism& parallelism = {}) const;
   // Whether Load(changed) would find that the parameters fit.
   absl::Status CheckFits(const LayerConfig& changed) const;
 

@@ -320,7 +320,8 @@ absl::StatusOr<Trainer> CheckpointReader::ReadTrainer(
                        reader.Metadata(TrainerPrefix(index) + "frozen"));
   LayerConfig config = stored.config;
   config.backend = backend;
-  MOE_ASSIGN_OR_RETURN(MoELayer layer, stored.Load(config, parallelism));
+  MOE_ASSIGN_OR_RETURN(MoELayer layer,
+                       stored.Load(context, config, parallelism));
   absl::StatusOr<Trainer> trainer =
       Trainer::Create(std::move(layer), options,
                       absl::StrSplit(frozen, ',', absl::SkipEmpty()));

@@ -195,6 +195,9 @@ TEST(Configs, ThatPredateTransformersOwnClasses) {
   Model minimax("minimax");
   minimax.config["model_type"] = "minimax_text_01";
   minimax.ExpectUnchanged(minimax.Save());
+  minimax.tensors["model.layers.1.shared_mlp.up_proj.weight"] =
+      minimax.tensors.begin()->second;
+  EXPECT_REFUSED(Load(minimax.Save()), "has no use for it");
   Model ling("deepseek_v3");
   ling.config["model_type"] = "bailing_moe";
   ling.config["score_function"] = "sigmoid";

@@ -105,8 +105,9 @@ absl::StatusOr<TrainingRun> TrainingRun::Create(
   std::vector<Trainer> layers;
   LayerConfig config = settings.layer;
   for (int64_t i = 0; i < settings.layers; ++i) {
-    MOE_ASSIGN_OR_RETURN(MoELayer layer,
-                         MoELayer::Create(config, OfLayer(parallelism, i)));
+    MOE_ASSIGN_OR_RETURN(
+        MoELayer layer,
+        MoELayer::Create(context, config, OfLayer(parallelism, i)));
     MOE_ASSIGN_OR_RETURN(Trainer trainer, Trainer::Create(std::move(layer)));
     layers.push_back(std::move(trainer));
     // The first layer keeps the run's seed, and so a checkpoint has it.
