@@ -1,6 +1,7 @@
 #include "python/binding/arrays.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -13,10 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "absl/base/no_destructor.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "moe/base/device.h"
 #include "moe/base/status.h"
 
 namespace moe::python {
@@ -26,11 +26,13 @@ thread_local std::exception_ptr held_back;
 
 constexpr nb::dlpack::dtype kBFloat16{
     static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
+constexpr nb::dlpack::dtype kFloat16{
+    static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
 
 // The array's type and shape as a matrix. The stride is 0 if its memory is not
 // laid out as one.
-template <typename Array>
-auto MatrixOf(std::string_view name, const Array& array) {
+template <typename Source>
+auto MatrixOf(std::string_view name, const Source& array) {
   if (array.ndim() == 0) Check(Invalid(name, " is a scalar"));
   const DType type = TypeOf(name, array.dtype());
   const size_t last = array.ndim() - 1;
@@ -66,28 +68,7 @@ void Gather(const Input& array, Tensor to) {
   }
 }
 
-// By size. The interpreter lock guards them.
-std::multimap<int64_t, Buffer>& SpareResults() {
-  static absl::NoDestructor<std::multimap<int64_t, Buffer>> spare;
-  return *spare;
-}
-
-void Recycle(void* owned) noexcept {
-  constexpr int64_t kLeastBytes = 2 << 20;  // These have pages of their own.
-  const std::unique_ptr<Buffer> buffer(static_cast<Buffer*>(owned));
-  const int64_t bytes = buffer->bytes();
-  // The system takes the pages if it runs short.
-  if (bytes >= kLeastBytes &&
-      madvise(buffer->As<void>(), bytes, MADV_FREE) == 0)
-    SpareResults().emplace(bytes, std::move(*buffer));
-}
-
 PyObject* ExceptionFor(const absl::Status& status) {
-  // A full disk has the same code as a failed allocation.
-  if (absl::StrContains(status.message(), "cannot write ") &&
-      !absl::IsPermissionDenied(status)) {
-    return PyExc_OSError;
-  }
   switch (status.code()) {
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kNotFound:
@@ -104,13 +85,38 @@ PyObject* ExceptionFor(const absl::Status& status) {
   }
 }
 
+void Raise(const Failure& failure) {
+  const std::string_view text = failure.status.message();
+  // A message may quote a file's bytes.
+  const nb::object message =
+      nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  PyErr_SetObject(
+      failure.type != nullptr ? failure.type : ExceptionFor(failure.status),
+      message.ptr());
+}
+
 }  // namespace
 
-void Raise(const absl::Status& error) {
-  // A message may quote a file's bytes.
-  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
-      error.message().data(), std::ssize(error.message()), "replace"));
-  PyErr_SetObject(ExceptionFor(error), message.ptr());
+Unlocked::~Unlocked() {
+  try {
+    PyEval_RestoreThread(thread_);
+  } catch (...) {
+    // At exit, Python before 3.14 ends a daemon thread by unwinding it from
+    // here, which would abort the process. Later versions wait, as we do.
+    while (true) pause();
+  }
+}
+
+void RegisterFailures() {
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const Failure& failure) {
+      Raise(failure);
+    } catch (const DeviceFailure& failure) {
+      Raise({{failure.code, failure.message}});
+    }
+  });
 }
 
 void RaiseAtNextCheck(const nb::python_error& error) {
@@ -119,10 +125,14 @@ void RaiseAtNextCheck(const nb::python_error& error) {
 
 void Check(const absl::Status& status) {
   if (status.ok()) return;
-  const nb::gil_scoped_acquire lock;
   if (held_back) std::rethrow_exception(std::exchange(held_back, nullptr));
-  Raise(status);
-  throw nb::python_error();
+  throw Failure{status};
+}
+
+void CheckWritten(const absl::Status& status) {
+  if (status.ok()) return;
+  throw Failure{status, absl::IsPermissionDenied(status) ? PyExc_PermissionError
+                                                         : PyExc_OSError};
 }
 
 void CheckShape(std::string_view name, std::span<const int64_t> shape,
@@ -137,6 +147,18 @@ DType TypeOf(std::string_view name, nb::dlpack::dtype dtype) {
   if (dtype == kBFloat16) return DType::kBF16;
   throw nb::type_error(
       absl::StrCat(name, " must be float32 or bfloat16").c_str());
+}
+
+ArrayView ViewOf(std::string_view name, const Array& array, bool interleaved) {
+  const auto stride = [&](size_t from_end) {
+    return from_end <= array.ndim() ? array.stride(array.ndim() - from_end) : 0;
+  };
+  Scalar type = Scalar::kF16;
+  if (array.dtype() != kFloat16) {
+    type = TypeOf(name, array.dtype()) == DType::kF32 ? Scalar::kF32
+                                                      : Scalar::kBF16;
+  }
+  return {array.data(), type, stride(3), stride(2), stride(1), interleaved};
 }
 
 ConstTensor ReadRows(std::string_view name, const Input& array,
@@ -157,22 +179,23 @@ Tensor WriteRows(std::string_view name, const Output& array) {
   return matrix;
 }
 
-Buffer NewResult(int64_t bytes) {
-  auto spare = SpareResults().extract(bytes);
-  return spare ? std::move(spare.mapped()) : Buffer(bytes);
-}
-
-nb::ndarray<> NewCapsule(Buffer values, DType type,
-                         std::span<const int64_t> shape) {
-  const std::vector<size_t> sizes(shape.begin(), shape.end());
-  auto* owner = new Buffer(std::move(values));
-  return {owner->As<void>(),
-          sizes.size(),
-          sizes.data(),
-          nb::capsule(owner, Recycle),
-          nullptr,
-          type == DType::kF32 ? nb::dtype<float>() : kBFloat16,
-          nb::device::cpu::value};
+Array Spares::Take(int64_t bytes) {
+  struct Lease {
+    ~Lease() {
+      // The system takes the pages if it runs short.
+      const std::shared_ptr<BySize> spare = home.lock();
+      if (spare && madvise(buffer.As<void>(), buffer.bytes(), MADV_FREE) == 0)
+        spare->emplace(buffer.bytes(), std::move(buffer));
+    }
+    Buffer buffer;
+    std::weak_ptr<BySize> home;
+  };
+  auto found = spare_->extract(bytes);
+  auto* lease =
+      new Lease{found ? std::move(found.mapped()) : Buffer(bytes), spare_};
+  return {lease->buffer.As<void>(), {static_cast<size_t>(bytes)},
+          NewOwner(lease),          {},
+          nb::dtype<uint8_t>(),     nb::device::cpu::value};
 }
 
 }  // namespace moe::python

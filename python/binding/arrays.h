@@ -1,10 +1,12 @@
 // Python's arrays as the core's views, and the core's results as Python's
-// arrays and exceptions. Only Raise and New* need the interpreter lock.
+// arrays and exceptions. Only New* and Spares need the interpreter lock.
 
 #ifndef PYTHON_BINDING_ARRAYS_H_
 #define PYTHON_BINDING_ARRAYS_H_
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -14,6 +16,7 @@
 #include "moe/base/arena.h"
 #include "moe/base/buffer.h"
 #include "moe/base/tensor.h"
+#include "moe/weights/array_view.h"
 #include "nanobind/nanobind.h"
 #include "nanobind/ndarray.h"
 
@@ -22,19 +25,39 @@ namespace moe::python {
 namespace nb = nanobind;
 
 // Of any type and strides. `None` gives an invalid array.
+using Array = nb::ndarray<>;  // On any device.
 using Input = nb::ndarray<nb::ro, nb::device::cpu>;
 using Output = nb::ndarray<nb::device::cpu>;
 template <typename T>
 using Flat = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 
-// Throws the Python exception that suits an error.
+// Releases the interpreter lock while it lives.
+class Unlocked {
+ public:
+  Unlocked() : thread_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked();
+
+ private:
+  PyThreadState* thread_;
+};
+
+// Reaches Python as `type`, or else as the exception that suits the code.
+struct Failure {
+  absl::Status status;
+  PyObject* type = nullptr;
+};
+void RegisterFailures();
+
+// Throws a Failure for an error.
 void Check(const absl::Status& status);
+// The same for the result of writing a file, whose errors are OSError.
+void CheckWritten(const absl::Status& status);
 // For one that must not turn into an ordinary error on its way through the
 // core, such as KeyboardInterrupt: this thread's next failed Check throws it
 // instead.
 void RaiseAtNextCheck(const nb::python_error& error);
-// Sets that exception, under the interpreter lock.
-void Raise(const absl::Status& error);
 
 void CheckShape(std::string_view name, std::span<const int64_t> shape,
                 std::span<const int64_t> wanted);
@@ -47,6 +70,9 @@ T Take(absl::StatusOr<T> result) {
 
 // Refuses all but f32 and bf16.
 DType TypeOf(std::string_view name, nb::dlpack::dtype dtype);
+
+// An array of one to three dimensions, of f32, bf16 or f16.
+ArrayView ViewOf(std::string_view name, const Array& array, bool interleaved);
 
 // [..., cols] as a matrix. It is copied to `scratch` only if its strides need
 // that.
@@ -85,13 +111,17 @@ nb::ndarray<nb::numpy> NewNumPy(Buffer values, std::span<const int64_t> shape) {
           NewOwner(owner), nullptr,      nb::dtype<T>()};
 }
 
-// Memory for NewCapsule, which takes it back when the array dies. Clearing new
-// pages for each step's gradients would take as long as computing them.
-Buffer NewResult(int64_t bytes);
+// Memory for gradients, which it takes back when they die, and keeps as long as
+// it lives. Clearing new pages for each step would take as long as the step.
+class Spares {
+ public:
+  // For `torch.from_dlpack`. At least 2 MiB, which have pages of their own.
+  Array Take(int64_t bytes);
 
-// For `torch.from_dlpack`.
-nb::ndarray<> NewCapsule(Buffer values, DType type,
-                         std::span<const int64_t> shape);
+ private:
+  using BySize = std::multimap<int64_t, Buffer>;
+  std::shared_ptr<BySize> spare_ = std::make_shared<BySize>();
+};
 
 }  // namespace moe::python
 

@@ -2,13 +2,10 @@
 
 #include <filesystem>
 #include <string>
-#include <tuple>
-#include <utility>
 #include <vector>
 
 #include "moe/plugin/loader.h"
 #include "nanobind/stl/filesystem.h"
-#include "nanobind/stl/pair.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/layer.h"
@@ -17,10 +14,15 @@
 namespace moe::python {
 namespace {
 
-void BindStatistics(nb::module_& module) {
-  using Counts = std::pair<std::vector<int64_t>, int64_t>;
-  using State = std::pair<Counts, Counts>;
+void BindLoad(nb::module_& module) {
   nb::class_<Load>(module, "Load", "How many tokens each expert was given.")
+      .def("__init__",
+           [](Load* self, const std::vector<int64_t>& counts) {
+             // The last is that of the tokens.
+             new (self) Load;
+             self->tokens = counts.at(counts.size() - 1);
+             self->counts.assign(counts.begin(), counts.end() - 1);
+           })
       .def_prop_ro(
           "counts",
           [](const Load& load) {
@@ -30,34 +32,6 @@ void BindStatistics(nb::module_& module) {
       .def_ro("tokens", &Load::tokens)
       .def_prop_ro("ratio", &Load::Ratio)
       .def_prop_ro("shares", &Load::Shares);
-  nb::class_<LoadStatistics>(module, "Statistics")
-      .def(nb::init<int64_t>())
-      .def_prop_ro("window", &LoadStatistics::window, nb::rv_policy::copy)
-      .def_prop_ro("lifetime", &LoadStatistics::lifetime, nb::rv_policy::copy)
-      .def("__getstate__",
-           [](const LoadStatistics& self) {
-             return State{{self.window().counts, self.window().tokens},
-                          {self.lifetime().counts, self.lifetime().tokens}};
-           })
-      .def("__setstate__",
-           [](LoadStatistics* self, const State& state) {
-             Load window;
-             Load lifetime;
-             std::tie(window.counts, window.tokens) = state.first;
-             std::tie(lifetime.counts, lifetime.tokens) = state.second;
-             new (self) LoadStatistics(window, lifetime);
-           })
-      .def("add",
-           [](LoadStatistics& self, std::vector<int64_t> counts,
-              int64_t tokens) {
-             CheckShape("the load", {{std::ssize(counts)}},
-                        {{std::ssize(self.window().counts)}});
-             Load load;
-             load.counts = std::move(counts);
-             load.tokens = tokens;
-             self.Add(load);
-           })
-      .def("reset_lifetime", &LoadStatistics::ResetLifetime);
 }
 
 }  // namespace
@@ -67,14 +41,14 @@ void BindPretrained(nb::module_& module);
 NB_MODULE(_core, module) {
   // A daemon thread or a reference cycle may well hold a layer at exit.
   nb::set_leak_warnings(false);
-  BindStatistics(module);
+  RegisterFailures();
+  BindLoad(module);
   nb::class_<Layer> layer(module, "Layer");
   BindRanks(module, layer);
   BindStorage(layer);
   BindPretrained(module);
   BindTrainer(layer);
-  BindAutograd(module, layer);
-  BindGpu(module, layer);
+  BindPasses(module, layer);
   module.def(
       "load_plugin",
       [](const std::filesystem::path& path) { Check(LoadPlugin(path)); },

@@ -23,12 +23,10 @@ class Queue {
   static Queue& Of(Device& device, uintptr_t stream);
   static void FreeSpareCaches();
 
-  static void* Handle(uintptr_t stream) {
+  explicit Queue(uintptr_t stream) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has it as a number.
-    return reinterpret_cast<void*>(stream);
+    context_.set_stream(reinterpret_cast<void*>(stream));
   }
-
-  explicit Queue(uintptr_t stream) { context_.set_stream(Handle(stream)); }
 
   // Guards the context.
   std::mutex& mutex() { return mutex_; }

@@ -1,5 +1,6 @@
 // Creating and saving layers, and reading and writing their parameters.
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
@@ -8,6 +9,8 @@
 #include <span>
 #include <string>
 #include <tuple>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "moe/base/status.h"
@@ -24,102 +27,80 @@
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/layer.h"
+#include "python/binding/threads.h"
 
 namespace moe::python {
 namespace {
 
 using Path = std::filesystem::path;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using WithoutLock = nb::call_guard<Unlocked>;
 using Values = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
 std::vector<int64_t> EncodedShape(const ParameterSpec& spec) {
   return {spec.groups(), spec.rows(), spec.row_words()};
 }
 
-// An array as the encoded rows of a parameter. It holds f32 or bf16 values, or
-// the uint32 words themselves.
-class RowSource {
- public:
-  RowSource(Context& context, const ParameterSpec& spec, const Values& values)
-      : spec_(spec), floats_(context, spec.cols()) {
-    const bool encoded = values.dtype() == nb::dtype<uint32_t>();
-    const std::vector<int64_t> wanted =
-        encoded ? EncodedShape(spec) : spec.shape;
-    const std::span<const int64_t> shape(values.shape_ptr(), values.ndim());
-    CheckShape(spec.name, shape, wanted);
-    const DType type =
-        encoded ? DType::kF32 : TypeOf(spec.name, values.dtype());
-    rows_ = {values.data(), type, spec.groups() * spec.rows(), shape.back(),
-             shape.back()};
-    verbatim_ = encoded ||
-                spec.format.type == (type == DType::kF32 ? Format::Type::kF32
-                                                         : Format::Type::kBF16);
-  }
-
-  absl::Status operator()(RowRange range, uint32_t* words, int worker) const {
-    const int64_t row_words = spec_.row_words();
-    for (int64_t i = 0; i < range.count; ++i, words += row_words) {
-      const void* row = rows_.At(range.group * spec_.rows() + range.first + i);
-      if (verbatim_) {
-        words[row_words - 1] = 0;  // An odd row of bf16 is padded.
-        std::memcpy(words, row, rows_.cols * SizeOf(rows_.type));
-      } else {
-        ConvertRow(rows_.type, row, DType::kF32, floats_[worker].data(),
-                   rows_.cols);
-        spec_.format.Encode(floats_[worker], words);
-      }
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  const ParameterSpec& spec_;
-  PerWorker<float> floats_;
-  ConstTensor rows_;
-  bool verbatim_;
-};
-
-// Stops at the first difference.
-bool Holds(Context& context, const Parameter& parameter,
-           const RowSource& source) {
-  constexpr int64_t kRows = Parameter::kMostRowsAtOnce;
+// From f32 or bf16 values, or from the uint32 words of the parameter's format.
+absl::Status Store(Context& context, Parameter& parameter,
+                   const Values& values) {
   const ParameterSpec& spec = parameter.spec();
-  const PerWorker<uint32_t> held(context, kRows * spec.row_words());
-  const PerWorker<uint32_t> given(context, kRows * spec.row_words());
-  const auto compare = [&](RowRange range, int worker) {
-    parameter.ReadEncoded(range, held[worker].data());
-    MOE_RETURN_IF_ERROR(source(range, given[worker].data(), worker));
-    return std::memcmp(held[worker].data(), given[worker].data(),
-                       range.count * spec.row_words() * sizeof(uint32_t)) == 0
-               ? absl::OkStatus()
-               : absl::CancelledError();
+  const bool encoded = values.dtype() == nb::dtype<uint32_t>();
+  const std::span<const int64_t> shape(values.shape_ptr(), values.ndim());
+  CheckShape(spec.name, shape, encoded ? EncodedShape(spec) : spec.shape);
+  const DType type = encoded ? DType::kF32 : TypeOf(spec.name, values.dtype());
+  const ConstTensor rows(values.data(), type, spec.groups() * spec.rows(),
+                         shape.back(), shape.back());
+  const auto row = [&](RowRange range, int64_t i) {
+    return rows.At(range.group * spec.rows() + range.first + i);
   };
-  return ForEachRange(context, spec, compare).ok();
+  if (!encoded &&
+      (type == DType::kF32 || spec.format.scalar() != Scalar::kBF16)) {
+    return parameter.WriteFloats(context, [&](RowRange range, float* to, int) {
+      ConvertRow(type, row(range, 0), DType::kF32, to, range.count * rows.cols);
+      return absl::OkStatus();
+    });
+  }
+  return parameter.WriteEncoded(
+      context, [&](RowRange range, uint32_t* to, int) {
+        for (int64_t i = 0; i < range.count; ++i, to += spec.row_words()) {
+          to[spec.row_words() - 1] = 0;  // An odd row of bf16 is padded.
+          std::memcpy(to, row(range, i), rows.cols * SizeOf(type));
+        }
+        return absl::OkStatus();
+      });
 }
 
-// Equal values are not written, so that earlier passes can still go backward.
 void Write(Layer& self, const std::string& name, const Values& values,
            int threads) {
   const Call call(self, Call::kWrite, threads);
-  Parameter& parameter = *Take(call.layer().parameters().Find(name));
-  const RowSource source(call.context(), parameter.spec(), values);
-  if (!Holds(call.context(), parameter, source))
-    Check(parameter.WriteEncoded(call.context(), source));
+  Check(Store(call.context(), *Take(call.layer().parameters().Find(name)),
+              values));
 }
 
-// Reads all of a parameter, in rows of `shape.back()` elements.
+// All of a parameter: its format's words, floats, or the bits of bf16 values,
+// of which subnormal ones may become 0.
 template <typename T>
-auto ReadAll(Layer& self, const Parameter& parameter,
-             void (Parameter::*read)(RowRange, T*) const,
-             const std::vector<int64_t>& shape) {
+auto ReadAs(Layer& self, const std::string& name) {
+  constexpr bool kEncoded = std::is_same_v<T, uint32_t>;
+  const Parameter& parameter = *Take(self.layer().parameters().Find(name));
   const ParameterSpec& spec = parameter.spec();
-  const int64_t group_size = spec.rows() * shape.back();
-  Buffer values(spec.groups() * group_size * sizeof(T));
+  const std::vector<int64_t> shape = kEncoded ? EncodedShape(spec) : spec.shape;
+  Buffer values(spec.groups() * spec.rows() * shape.back() * sizeof(T));
   {
     const Call call(self, Call::kRead);
-    Check(call.context().TryTasks(spec.groups(), [&](int64_t group, int) {
-      (parameter.*read)({group, 0, spec.rows()},
-                        values.As<T>() + group * group_size);
+    const PerWorker<float> floats(call.context(),
+                                  Parameter::kMostRowsAtOnce * spec.cols());
+    Check(ForEachRange(call.context(), spec, [&](RowRange range, int worker) {
+      T* to = values.As<T>() +
+              (range.group * spec.rows() + range.first) * shape.back();
+      if constexpr (kEncoded) {
+        parameter.ReadEncoded(range, to);
+      } else {
+        parameter.ReadFloats(range, floats[worker].data());
+        ConvertRow(DType::kF32, floats[worker].data(),
+                   sizeof(T) == 2 ? DType::kBF16 : DType::kF32, to,
+                   range.count * spec.cols());
+      }
       return absl::OkStatus();
     }));
   }
@@ -127,33 +108,7 @@ auto ReadAll(Layer& self, const Parameter& parameter,
 }
 
 auto Read(Layer& self, const std::string& name, bool encoded) {
-  const Parameter& parameter = *Take(self.layer().parameters().Find(name));
-  const ParameterSpec& spec = parameter.spec();
-  return encoded ? ReadAll(self, parameter, &Parameter::ReadEncoded,
-                           EncodedShape(spec))
-                 : ReadAll(self, parameter, &Parameter::ReadFloats, spec.shape);
-}
-
-// The bits of the values in bf16, with no f32 copy of the whole on the way.
-// Subnormal ones may become 0.
-auto ReadBFloat16(Layer& self, const std::string& name) {
-  const Parameter& parameter = *Take(self.layer().parameters().Find(name));
-  const ParameterSpec& spec = parameter.spec();
-  Buffer values(spec.size() * SizeOf(DType::kBF16));
-  {
-    const Call call(self, Call::kRead);
-    const PerWorker<float> floats(call.context(),
-                                  Parameter::kMostRowsAtOnce * spec.cols());
-    Check(ForEachRange(call.context(), spec, [&](RowRange range, int worker) {
-      const int64_t first = range.group * spec.rows() + range.first;
-      parameter.ReadFloats(range, floats[worker].data());
-      ConvertRow(DType::kF32, floats[worker].data(), DType::kBF16,
-                 values.As<uint16_t>() + first * spec.cols(),
-                 range.count * spec.cols());
-      return absl::OkStatus();
-    }));
-  }
-  return NewNumPy<uint16_t>(std::move(values), spec.shape);
+  return encoded ? ReadAs<uint32_t>(self, name) : ReadAs<float>(self, name);
 }
 
 // Parameters that `values` lacks get their seeded initial values.
@@ -167,11 +122,30 @@ Layer Create(const std::string& config_text,
         const auto given = values.find(parameter.spec().name);
         if (given == values.end())
           return parameter.Initialize(context, RandomKey(config.seed));
-        const Arena::Scope scope(context.scratch());
-        return parameter.WriteEncoded(
-            context, RowSource(context, parameter.spec(), given->second));
+        return Store(context, parameter, given->second);
       },
       parallelism.value_or(Parallelism()))));
+}
+
+// Each call brings the values of `borrowed`: names, and whether gates and ups
+// alternate. The other parameters get their seeded initial values.
+Layer CreateBorrowing(
+    const std::string& config_text,
+    const std::vector<std::tuple<std::string, bool>>& borrowed,
+    const std::optional<Parallelism>& parallelism) {
+  const LayerConfig config = Take(LayerConfig::FromText(config_text));
+  MoELayer layer =
+      Take(MoELayer::CreateEmpty(config, parallelism.value_or(Parallelism())));
+  std::vector<Borrower> borrowers;
+  borrowers.reserve(borrowed.size());
+  for (const auto& [name, interleaved] : borrowed)
+    borrowers.push_back({Take(layer.parameters().Find(name)), interleaved});
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    Parameter& parameter = layer.parameters()[i];
+    if (std::ranges::count(borrowers, &parameter, &Borrower::parameter) == 0)
+      Check(parameter.Initialize(OwnThreads(1), RandomKey(config.seed)));
+  }
+  return Layer(std::move(layer), std::move(borrowers));
 }
 
 StoredLayer OpenLayer(const Path& path, std::optional<int64_t> index) {
@@ -179,10 +153,14 @@ StoredLayer OpenLayer(const Path& path, std::optional<int64_t> index) {
   return Take(model->Layer(index.value_or(model->Layers().front())));
 }
 
+// Each parameter's shape, whether it is trainable, its words' shape and format.
 auto Specs(const Layer& self) {
-  std::map<std::string, std::tuple<std::vector<int64_t>, bool>> specs;
-  for (const ParameterSpec& spec : self.layer().parameters().Specs())
-    specs[spec.name] = {spec.shape, spec.trainable};
+  using Shape = std::vector<int64_t>;
+  std::map<std::string, std::tuple<Shape, bool, Shape, std::string>> specs;
+  for (const ParameterSpec& spec : self.layer().parameters().Specs()) {
+    specs[spec.name] = {spec.shape, spec.trainable, EncodedShape(spec),
+                        std::string(spec.format.name())};
+  }
   return specs;
 }
 
@@ -212,7 +190,7 @@ void BindFiles(nb::class_<Layer>& layer) {
                                         parallelism.value_or(Parallelism()))));
           },
           nb::arg(), nb::arg().none(), nb::arg(),
-          nb::arg("parallelism") = nb::none(), Unlocked())
+          nb::arg("parallelism") = nb::none(), WithoutLock())
       .def_static(
           "load_checkpoint",
           [](const Path& path, int threads) {
@@ -223,22 +201,24 @@ void BindFiles(nb::class_<Layer>& layer) {
             return Layer(
                 Take(LoadCheckpoint(context, path, {.threads = threads})));
           },
-          Unlocked())
-      .def_static("load_checkpoint_on",
-                  [](const Path& path, const std::string& config) {
-                    const BackendConfig backend =
-                        Take(LayerConfig::FromText(config)).backend;
-                    Context context(backend.threads);
-                    return Layer(Take(LoadCheckpoint(context, path, backend)));
-                  })
+          WithoutLock())
+      .def_static(
+          "load_checkpoint_on",
+          [](const Path& path, const std::string& config) {
+            const BackendConfig backend =
+                Take(LayerConfig::FromText(config)).backend;
+            Context context(backend.threads);
+            return Layer(Take(LoadCheckpoint(context, path, backend)));
+          },
+          WithoutLock())
       .def("save",
            [](Layer& self, const Path& path) {
              const Call call(self, Call::kRead);
-             Check(SaveLayer(call.context(), call.layer(), path));
+             CheckWritten(SaveLayer(call.context(), call.layer(), path));
            })
       .def("save_checkpoint", [](Layer& self, const Path& path) {
         const Call call(self, Call::kRead);
-        Check(SaveCheckpoint(call.context(), call.trainer(), path));
+        CheckWritten(SaveCheckpoint(call.context(), call.trainer(), path));
       });
 }
 
@@ -248,14 +228,20 @@ void BindStorage(nb::class_<Layer>& layer) {
   BindFiles(layer);
   layer
       .def_static("create", Create, nb::arg(), nb::arg(),
-                  nb::arg("parallelism") = nb::none(), Unlocked())
+                  nb::arg("parallelism") = nb::none(), WithoutLock())
+      .def_static("create_borrowing", CreateBorrowing, nb::arg(), nb::arg(),
+                  nb::arg().none(), WithoutLock())
       .def("config",
            [](const Layer& self) {
              return ToJsonText(self.layer().config().ToJson());
            })
       .def("specs", Specs)
       .def("choices",
-           [](const Layer& self) { return self.layer().routed_experts(); })
+           [](const Layer& self) { return self.layer().routing_choices(); })
+      .def("has_router_loss",
+           [](const Layer& self) {
+             return self.layer().router().traits().has_loss;
+           })
       .def("summary",
            [](const Layer& self) {
              const LayerSummary summary = self.layer().Summary();
@@ -263,7 +249,7 @@ void BindStorage(nb::class_<Layer>& layer) {
                                summary.active_parameters, summary.bytes);
            })
       .def("read", Read)
-      .def("read_bfloat16", ReadBFloat16)
+      .def("read_bfloat16", ReadAs<uint16_t>)
       .def("write", Write);
 }
 

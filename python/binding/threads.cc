@@ -1,7 +1,6 @@
 #include "python/binding/threads.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
@@ -9,18 +8,25 @@
 #include <memory>
 
 #include "moe/base/executor.h"
+#include "moe/base/system.h"
 
 namespace moe::python {
 namespace {
 
-int forks = 0;
-[[maybe_unused]] const int kCountForks =
-    pthread_atfork(nullptr, nullptr, [] { ++forks; });
+const int kForksAtLoad = ForkCount();
 
 // What `#pragma omp parallel` compiles to. The GNU, LLVM and Intel runtimes all
 // export it.
 using GompParallel = void (*)(void (*body)(void*), void* argument,
                               unsigned threads, unsigned flags);
+
+// That of the runtime which PyTorch is linked to, and may have loaded
+// privately.
+GompParallel FindParallel() {
+  void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (torch == nullptr) return nullptr;
+  return reinterpret_cast<GompParallel>(dlsym(torch, "GOMP_parallel"));
+}
 
 class OpenMpExecutor final : public Executor {
  public:
@@ -66,9 +72,9 @@ Context& OwnThreads(int threads) {
 }
 
 Context& HostThreads(int threads) {
-  static const auto parallel =
-      reinterpret_cast<GompParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
-  if (parallel == nullptr || forks > 0) return OwnThreads(threads);
+  static const GompParallel parallel = FindParallel();
+  if (parallel == nullptr || ForkCount() != kForksAtLoad)
+    return OwnThreads(threads);
   thread_local std::unique_ptr<Context> context;
   if (context == nullptr || context->workers() != threads) {
     context = std::make_unique<Context>(
@@ -76,7 +82,5 @@ Context& HostThreads(int threads) {
   }
   return *context;
 }
-
-int Forks() { return forks; }
 
 }  // namespace moe::python

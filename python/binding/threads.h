@@ -16,9 +16,6 @@ Context& OwnThreads(int threads);
 // our own if there is no OpenMP, or in the child of a fork, where it may hang.
 Context& HostThreads(int threads);
 
-// How many forks lie between the process that loaded this module and this one.
-int Forks();
-
 }  // namespace moe::python
 
 #endif  // PYTHON_BINDING_THREADS_H_

@@ -55,9 +55,9 @@ struct Table {
 };
 
 auto Route(Layer& self, const Input& x, const Flat<uint8_t>& mask,
-           const Flat<int32_t>& token_ids, int64_t top_k, int threads) {
+           const Flat<int32_t>& token_ids, int64_t top_k, const Loan& loan) {
   return [&] {
-    const Call call(self, Call::kRead, threads);
+    const Call call(self, loan);
     Batch batch = call.BatchOf(x, mask, token_ids);
     batch.top_k = top_k;
     Cache cache(Cache::Keep::kRouting);
@@ -95,7 +95,8 @@ TrainerOptions Changed(TrainerOptions options,
       {"max_gradient_norm", &options.max_gradient_norm},
       {"balance_loss", &options.auxiliary.batch_balance},
       {"sequence_balance_loss", &options.auxiliary.sequence_balance},
-      {"z_loss", &options.auxiliary.z}};
+      {"z_loss", &options.auxiliary.z},
+      {"router_loss", &options.auxiliary.router}};
   for (const auto& [name, value] : changes) {
     if (!fields.contains(name)) {
       std::vector<std::string> names;
@@ -162,9 +163,11 @@ void BindTrainer(nb::class_<Layer>& layer) {
            [](Layer& self) {
              Call(self, Call::kWrite).trainer().ZeroGradients();
            })
-      .def("statistics",
-           [](Layer& self) -> LoadStatistics {
-             return Call(self, Call::kRead).trainer().load();
+      .def("counted",
+           [](Layer& self, bool lifetime) -> Load {
+             const Call call(self, Call::kRead);
+             const LoadStatistics& load = call.trainer().load();
+             return lifetime ? load.lifetime() : load.window();
            })
       .def("reset_statistics", [](Layer& self, bool window, bool lifetime) {
         const Call call(self, Call::kWrite);

@@ -10,7 +10,6 @@ from moekit._core import Load, load_plugin, routers
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-    from torch.nn import Module
 
     from moekit._layer import MoELayer, Routing, StepReport
 
@@ -40,8 +39,8 @@ if not TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
-def accelerate[Model: Module](model: Model, weights: str | None = None) -> Model:
-    """Packs and freezes the routed experts of a transformers model, in place, and returns it.
+def accelerate[Model](model: Model, weights: str | None = None) -> Model:
+    """Packs and freezes the routed experts of a transformers model or pipeline, and returns it.
 
     `weights` is a format such as "int8" or "int4". By default the values are kept exactly.
     """
@@ -51,7 +50,7 @@ def accelerate[Model: Module](model: Model, weights: str | None = None) -> Model
     return model
 
 
-def expert_load(model: Module, *, reset: bool = False) -> dict[str, NDArray[np.int64]]:
+def expert_load(model: object, *, reset: bool = False) -> dict[str, NDArray[np.int64]]:
     """How many tokens each expert has been given, by the name of its module.
 
     With `reset`, counting then starts again.

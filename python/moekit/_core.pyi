@@ -1,4 +1,3 @@
-from enum import Enum
 from os import PathLike
 from typing import Any
 
@@ -8,9 +7,10 @@ from numpy.typing import NDArray
 type _Path = str | PathLike[str]
 type _Array = Any  # An object or a capsule that speaks DLPack.
 type _Table = tuple[NDArray[np.int32], NDArray[np.float32], int]
-type _Wanted = list[tuple[str, bool]]
+type _Loan = tuple[list[_Array], int, int | None]  # Weights, threads and a GPU's stream.
 
 class Load:
+    def __init__(self, counts_then_tokens: list[int], /) -> None: ...
     @property
     def counts(self) -> NDArray[np.int64]: ...
     @property
@@ -20,24 +20,11 @@ class Load:
     @property
     def shares(self) -> list[float]: ...
 
-class Statistics:
-    def __init__(self, experts: int, /) -> None: ...
-    @property
-    def window(self) -> Load: ...
-    @property
-    def lifetime(self) -> Load: ...
-    def add(self, counts: list[int], tokens: int, /) -> None: ...
-    def reset_lifetime(self) -> None: ...
-
-class Tape: ...
-
-class GpuTape:
+class Tape:
     def __init__(self, activations: bool, /) -> None: ...
 
-class Written(Enum):
-    NOT = 0
-    COPIED = 1
-    LENT = 2
+class Spares:
+    def take(self, size: int, /) -> _Array: ...
 
 class Ranks:
     def __init__(self, transport: object, /) -> None: ...
@@ -57,6 +44,10 @@ class Layer:
         config: str, values: dict[str, _Array], /, parallelism: Parallelism | None = None
     ) -> Layer: ...
     @staticmethod
+    def create_borrowing(
+        config: str, borrowed: list[tuple[str, bool]], parallelism: Parallelism | None, /
+    ) -> Layer: ...
+    @staticmethod
     def load(
         path: _Path, layer: int | None, config: str, /, parallelism: Parallelism | None = None
     ) -> Layer: ...
@@ -70,8 +61,9 @@ class Layer:
     def divided(self) -> list[str]: ...
     def experts_of(self, rank: int, /) -> list[int]: ...
     def config(self) -> str: ...
-    def specs(self) -> dict[str, tuple[list[int], bool]]: ...
+    def specs(self) -> dict[str, tuple[list[int], bool, list[int], str]]: ...
     def choices(self) -> int: ...
+    def has_router_loss(self) -> bool: ...
     def summary(self) -> tuple[int, int, int]: ...
     def read(self, name: str, encoded: bool, /) -> NDArray[Any]: ...
     def read_bfloat16(self, name: str, /) -> NDArray[np.uint16]: ...
@@ -80,7 +72,7 @@ class Layer:
         self, x: _Array, out: _Array, mask: _Array, token_ids: _Array, top_k: int, training: bool, /
     ) -> None: ...
     def route(
-        self, x: _Array, mask: _Array, token_ids: _Array, top_k: int, threads: int, /
+        self, x: _Array, mask: _Array, token_ids: _Array, top_k: int, loan: _Loan, /
     ) -> _Table: ...
     def last_routing(self) -> _Table: ...
     def backward(self, grad_y: _Array, grad_x: _Array, /) -> float: ...
@@ -88,99 +80,35 @@ class Layer:
     def step(self, options: dict[str, float], /) -> tuple[float, float | None]: ...
     def gradient(self, name: str, /) -> NDArray[np.float32]: ...
     def zero_gradients(self) -> None: ...
-    def statistics(self) -> Statistics: ...
+    def counted(self, lifetime: bool, /) -> Load: ...
     def reset_statistics(self, window: bool, lifetime: bool, /) -> None: ...
     def taped_forward(
         self,
-        x: _Array,
-        y: _Array,
-        mask: _Array,
-        token_ids: _Array,
-        seed: int,
-        loss_weights: list[float],
-        tape: Tape | None,
-        statistics: Statistics | None,
-        threads: int,
-        /,
-    ) -> float: ...
-    def taped_experts(
-        self,
+        loan: _Loan,
+        tape: Tape,
         x: _Array,
         y: _Array,
         ids: _Array,
-        weights: _Array,
-        tape: Tape | None,
-        statistics: Statistics | None,
-        threads: int,
+        gates: _Array,
+        mask: _Array,
+        token_ids: _Array,
+        seed: int,
+        losses: list[float] | None,
+        counts: _Array,
         /,
-    ) -> None: ...
+    ) -> float: ...
     def taped_backward(
         self,
+        loan: _Loan,
         tape: Tape,
         grad_y: _Array,
         grad_x: _Array,
-        grad_loss: float,
-        wanted: _Wanted,
-        threads: int,
-        /,
-    ) -> list[_Array]: ...
-    def taped_experts_backward(
-        self,
-        tape: Tape,
-        grad_y: _Array,
-        grad_x: _Array,
-        grad_weights: _Array,
-        wanted: _Wanted,
-        threads: int,
-        /,
-    ) -> list[_Array]: ...
-    def update_router(self, statistics: Statistics, /) -> float: ...
-    @staticmethod
-    def gpu_create(
-        stream: int,
-        config: str,
-        values: dict[str, _Array],
-        may_lend: set[str],
-        parallelism: Parallelism | None,
-        /,
-    ) -> Layer: ...
-    def gpu_write(self, stream: int, name: str, values: _Array, may_lend: bool, /) -> Written: ...
-    def gpu_forward(
-        self,
-        stream: int,
-        x: _Array,
-        y: _Array,
-        mask: _Array,
-        token_ids: _Array,
-        seed: int,
-        loss_weights: list[float],
-        tape: GpuTape,
-        counts: _Array,
-        statistics: Statistics | None,
-        /,
-    ) -> float: ...
-    def gpu_experts(
-        self,
-        stream: int,
-        x: _Array,
-        y: _Array,
-        ids: _Array,
-        weights: _Array,
-        tape: GpuTape,
-        counts: _Array,
-        /,
-    ) -> None: ...
-    def gpu_backward(
-        self,
-        stream: int,
-        tape: GpuTape,
-        grad_y: _Array,
-        grad_x: _Array,
-        grad_weights: _Array,
+        grad_gates: _Array,
         grad_loss: float,
         results: dict[str, _Array],
         /,
     ) -> None: ...
+    def update_router(self, load: Load, /) -> float: ...
 
 def free_spare_tapes() -> None: ...
 def load_plugin(path: _Path, /) -> None: ...

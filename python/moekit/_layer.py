@@ -213,7 +213,7 @@ class MoELayer:
         """The routing that inference would use, without running the experts."""
         rows = _floats("x", x)
         table = self._core.route(
-            rows, _mask(mask, rows), _token_ids(token_ids, rows), _top_k(top_k), 0
+            rows, _mask(mask, rows), _token_ids(token_ids, rows), _top_k(top_k), ([], 0, None)
         )
         return shaped_routing(table, tuple(rows.shape[:-1]))
 
@@ -277,7 +277,7 @@ class MoELayer:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every parameter and buffer, by name."""
-        return {name: tuple(shape) for name, (shape, _) in self._core.specs().items()}
+        return {name: tuple(shape) for name, (shape, *_) in self._core.specs().items()}
 
     @property
     def total_parameters(self) -> int:
@@ -305,9 +305,9 @@ class MoELayer:
     @property
     def window_load(self) -> _core.Load:
         """Of the training passes since the last step."""
-        return self._core.statistics().window
+        return self._core.counted(False)
 
     @property
     def lifetime_load(self) -> _core.Load:
         """Of all training passes."""
-        return self._core.statistics().lifetime
+        return self._core.counted(True)

@@ -50,7 +50,7 @@ class EmulatedGpu:
     def __init__(self, monkeypatch):
         self._library = ctypes.CDLL(_core.__file__)
         self._stream = self._call("NewStream")
-        self._capturing = False
+        self._capturing = self._queueing = False
         self._adopted = []  # No other array may get their addresses.
         monkeypatch.setattr(_cuda, "current_stream", self._current_stream)
         monkeypatch.setattr(_cuda, "is_capturing", lambda: self._capturing)
@@ -63,17 +63,15 @@ class EmulatedGpu:
         return function(*map(ctypes.c_size_t, arguments))
 
     def _export(self, tensor):
-        if tensor is None:
-            return None
-        tensor = tensor.contiguous()
-        self._adopted.append(tensor.untyped_storage())
-        self._call("Adopt", tensor.data_ptr(), tensor.nbytes)
+        storage = tensor.untyped_storage()
+        self._adopted.append(storage)
+        self._call("Adopt", storage.data_ptr(), storage.nbytes())
         return as_cuda_capsule(tensor)
 
     @contextlib.contextmanager
     def _current_stream(self, device):
         yield self._stream
-        if not self._capturing:  # PyTorch's next operation is not queued.
+        if not (self._capturing or self._queueing):  # PyTorch's next operation is not queued.
             self._wait(device)
 
     def _wait(self, device):
@@ -90,6 +88,20 @@ class EmulatedGpu:
         first, self._stream = self._stream, self._call("NewStream")
         yield
         self._stream = first
+
+    @contextlib.contextmanager
+    def held_back(self):
+        """Gives a function whose work waits, on a stream of its own, until the block ends."""
+        stream = self._call("NewStream")
+
+        def queue(body):
+            first, self._stream, self._queueing = self._stream, stream, True
+            result = body()
+            self._stream, self._queueing = first, False
+            return result
+
+        yield queue
+        self._call("Wait", stream)
 
     def capture(self, body):
         self._call("BeginCapture", self._stream)

@@ -1,6 +1,7 @@
 """What test_distributed.py runs on each rank of torchrun. Smaller groups are its first ranks."""
 
 import copy
+import io
 import os
 import pickle
 import sys
@@ -9,7 +10,12 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import moekit
@@ -57,7 +63,7 @@ def assert_same_passes(whole, part, x, group, counts=None):
 
 
 def step(layer, optimizer):
-    norm = mt.clip_grad_norm_(layer, 1.0)
+    norm = nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     layer.update_router()
@@ -104,6 +110,9 @@ def create_in_every_way(group):
         assert torch.equal(layer(own(x, group)), own(whole(x), group))
     x = x.bfloat16()
     assert torch.equal(part.bfloat16()(own(x, group)), own(whole.bfloat16()(x), group))
+    frozen = copy.deepcopy(part).freeze("int8")
+    assert torch.equal(frozen(own(x, group)), own(whole.freeze("int8")(x), group))
+    assert (frozen.to_layer()(x.float()) == whole.to_layer()(x.float())).all()
     with pytest.raises(TypeError, match="state_dict"):
         pickle.dumps(part)
 
@@ -120,7 +129,7 @@ def wrap_for_data_parallelism(group):
         return Model(nn.Linear(24, 24), MoE(CONFIG, balance_loss=1.0, z_loss=1.0, **options))
 
     first = mt.data_parallel(model(process_group=group))
-    whole, part = model(), mt.data_parallel(copy.deepcopy(first.module))
+    whole, part = model(), DistributedDataParallel(copy.deepcopy(first.module), process_group=group)
     x = tokens(0)
     whole(x).backward()
     part(x.chunk(group.size())[group.rank()]).backward()
@@ -128,6 +137,67 @@ def wrap_for_data_parallelism(group):
     layer = part.module[1]
     assert_close(layer.router.weight.grad, whole[1].router.weight.grad)
     assert_close(layer.experts.down.grad, whole[1].experts.down.grad[layer.held_experts])
+
+
+def use_the_tools_of_pytorch(group):
+    whole, part = pair(group)
+    optimizer, scaler = torch.optim.AdamW(part.parameters()), torch.amp.GradScaler("cpu", 4)
+    scaler.scale(part(tokens(0), return_auxiliary_loss=True)[0].sum()).backward()
+    part.experts.down.grad[0, 0, 0] = torch.inf if group.rank() == 1 else 0
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2 and not optimizer.state
+
+    for average, value in zip(part.state_dict().values(), whole.state_dict().values(), strict=True):
+        average.data[:].lerp_(3 * value, 0.5)
+    assert_close(part.experts.down, 2 * whole.experts.down[part.held_experts])
+
+    for kind in torch.optim.AdamW, lambda p: torch.optim.SGD(p, 0.1, 0.9, weight_decay=0.1):
+        optimizer = kind(part.parameters())
+        optimizer.zero_grad()
+        passes(part, tokens(group.rank()))
+        optimizer.step()
+        state = dict(zip("mo", get_state_dict(part, optimizer), strict=True))
+        dcp.async_save(state, checkpoint_id="checkpoint", process_group=group).result()
+        other = pair(group, expert_load=range(9))[1]
+        resumed = kind(other.parameters())
+        state = dict(zip("mo", get_state_dict(other, resumed), strict=True))
+        dcp.load(state, checkpoint_id="checkpoint", process_group=group)
+        set_state_dict(other, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+        assert_close(other.state_dict(), part.state_dict())
+        pairs = (other, resumed), (part, optimizer)
+        assert_close(*(mt.optimizer_state_dict(*each)["state"] for each in pairs))
+
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    passes(other, tokens(0))
+    with pytest.raises(RuntimeError, match="which another rank holds"):
+        resumed.step()
+
+
+def train_replicas(group):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    with pytest.raises(RuntimeError, match="FSDP cannot shard"):
+        fully_shard(MoE(CONFIG, process_group=group), mesh=mesh)
+    for wrap in (
+        lambda layer: fully_shard(layer, mesh=mesh),
+        lambda layer: DistributedDataParallel(layer, process_group=group),
+    ):
+        source = moekit.MoELayer(CONFIG)
+        whole, replica = MoE(source), MoE(source)
+        wrapped = wrap(replica)
+        optimizer = torch.optim.SGD([*whole.parameters(), *replica.parameters()], 0.5)
+        for x in map(tokens, range(3)):
+            whole(x).square().mean().backward()
+            wrapped(x.chunk(group.size())[group.rank()]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():  # This leaves FSDP's parameters gathered.
+                wrapped.eval()(x)
+            wrapped.train()
+            assert replica.update_router() == whole.update_router()
+        assert torch.equal(replica.router.selection_bias, whole.router.selection_bias)
+        assert_close(wrapped(x), whole(x))
 
 
 def make_mistakes(group):
@@ -146,11 +216,15 @@ def make_mistakes(group):
         layer(tokens(0)) if odd else layer.state_dict()
     with pytest.raises(ValueError, match="must hold all 9 experts"):
         layer.load_state_dict(dict(layer.named_parameters()))
-    with pytest.raises(RuntimeError, match="data_parallel instead"):
-        nn.parallel.DistributedDataParallel(layer, process_group=group)(tokens(0))
     compiled = torch.compile(layer, backend="eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match="data_parallel instead"):
-        nn.parallel.DistributedDataParallel(compiled, process_group=group)(tokens(0))
+    assert_close(compiled(tokens(0)), layer(tokens(0)))
+    kept = layer if odd else None  # Alive on one rank alone.
+    layer = MoE(CONFIG, process_group=group)
+    with pytest.raises((TypeError, ValueError), match="meta"):
+        layer.to("meta" if odd else "cpu")(tokens(0))
+    del kept
+    with pytest.raises(RuntimeError, match="would mix the experts"):
+        dist.broadcast(MoE(CONFIG, process_group=group).experts.down.data, 0, group)
     with pytest.raises(ValueError, match="find_unused_parameters"):
         mt.data_parallel(layer, find_unused_parameters=True)
 
@@ -180,7 +254,9 @@ def main():
         send_all_tokens_to_one_rank(groups[3])
         create_in_every_way(groups[3])
         make_mistakes(groups[3])
+        use_the_tools_of_pytorch(groups[3])
     wrap_for_data_parallelism(groups[4])
+    train_replicas(groups[4])
     print(f"rank {rank} matched")
     lose_a_rank(groups[4])
     sys.stdout.flush()

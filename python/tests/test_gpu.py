@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import EmulatedGpu, RealGpu, as_cuda_capsule, has_real_gpu, is_emulated
+from gpus import EmulatedGpu, RealGpu, has_real_gpu, is_emulated
 from test_transformers import TOKENS, assert_near, experts_of, tiny
 from torch.utils.checkpoint import checkpoint
 
@@ -21,7 +21,7 @@ VARIANTS = {
     "odd": {"experts": {"hidden": 13, "bias": True}, "shared_experts": {"count": 1, "gated": True}},
     "biased": {"router": {"type": "sigmoid_aux_free", "bias_update_rate": 0.3}},
     "scaled": {"router": {"expert_scale": True, "input_norm": True}},
-    "host_router": {"router": {"type": "relu"}},
+    "host_router": {"router": {"type": "expert_choice"}},
     "int8": {"experts": {"weights": "int8"}},
 }
 real_only = pytest.mark.skipif(not has_real_gpu(), reason="needs a real GPU")
@@ -118,29 +118,18 @@ def test_follows_a_fused_optimizer_and_counts_the_load(gpu, variant):
     assert_near(*on_both(gpu, new_layer(variant), train), 1e-3)
 
 
-@pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize("variant", ["lent", "odd"])
-def test_sees_writes_and_new_tensors(gpu, variant, watched, monkeypatch):
-    if watched:  # As large matrices are.
-        monkeypatch.setattr("moekit.torch._gpu._MOST_VALUES_TO_COPY_ALWAYS", 0)
-
+def test_sees_writes_and_new_tensors(gpu, variant):
     @torch.no_grad()
     def body(layer):
         x, found = tokens().to(layer.router.weight.device), {}
         layer.eval()(x)
         layer.experts.down.data.mul_(2)
         found["data"] = layer(x).cpu()
-        torch._foreach_mul_(list(layer.parameters()), 1.5)
-        found["foreach"] = layer(x).cpu()
         layer.experts.down.data = -layer.experts.down.data
         found["replaced"] = layer(x).cpu()
-        optimizer = torch.optim.SGD([layer.experts.down], lr=0.5, fused=True)
-        layer.experts.down.grad = layer.experts.down.clone()
-        optimizer.step()
-        optimizer.zero_grad()
-        found["stepped"] = layer(x).cpu()
         found["ids"] = torch.from_numpy(layer.route(x).ids).float()
-        found["pickled"] = pickle.loads(pickle.dumps(layer))(x).cpu()
+        found["frozen"] = pickle.loads(pickle.dumps(layer.freeze()))(x).cpu()
         return found | {"saved": torch.from_numpy(layer.to_layer()(tokens().numpy()))}
 
     assert_near(*on_both(gpu, new_layer(variant), body))
@@ -166,6 +155,23 @@ def test_moves_between_streams_and_back_to_the_cpu(gpu):
             assert_near(passes(layer, tokens()), expected)
         assert layer.lifetime_load.tokens == 30
     assert_near(passes(layer.cpu(), tokens()), expected)
+
+
+@pytest.mark.skipif(not is_emulated(), reason="only the emulator can hold work back")
+@torch.no_grad()
+def test_a_pass_relies_on_no_work_of_another_stream(gpu):
+    layer, x = new_layer("odd").eval(), tokens()
+    expected = 2 * layer(x)
+    with gpu.active(), gpu.held_back() as queue:
+        for _ in range(2):  # Until no memory has to be freed, which waits for every stream.
+            layer(x), queue(lambda: layer(x))
+        for name, tensor in layer.named_parameters():
+            tensor.mul_(2 if ".down" in name else 1)
+        late = queue(lambda: layer(x))
+        late.fill_(torch.nan)
+        assert_near({"y": layer(x)}, {"y": expected})
+        assert late.isnan().all()
+    assert_near({"y": late}, {"y": expected})
 
 
 @pytest.mark.parametrize("variant", ["lent", "odd", "biased"])
@@ -194,18 +200,6 @@ def test_a_graph_replays_both_passes_with_new_weights(gpu, variant):
     y = reference(inputs[0])
     expected = y, *torch.autograd.grad(y, inputs, grad_y.cpu())
     assert_near(dict(enumerate(t.cpu() for t in results)), dict(enumerate(expected)))
-
-
-def test_a_copy_that_was_only_captured_does_not_count(gpu):
-    reference = new_layer("odd").eval().requires_grad_(False)
-    with gpu.active():
-        layer, x = copy.deepcopy(reference).to(gpu.device), tokens().to(gpu.device)
-        layer(x)
-        layer.experts.down.mul_(2)
-        gpu.capture(lambda: layer(x))
-        found = layer(x).cpu()
-    reference.experts.down.mul_(2)
-    assert_near({"y": found}, {"y": reference(tokens())})
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -245,7 +239,7 @@ def test_transformers_experts_match(gpu, family):
         device = experts.down_proj.device
         x = torch.linspace(-2, 2, 5 * 32, device=device).sin().view(5, 32).requires_grad_()
         gates = torch.linspace(0.1, 1, 10, device=device).view(5, 2).requires_grad_()
-        ids = torch.tensor([[0, 8], [3, 3], [9, 8], [8, 5], [7, 1]], device=device)
+        ids = torch.tensor([[0, 8], [3, 3], [2**32, -1], [-7, 5], [7, 1]], device=device)
         y = experts(x, ids, gates)
         y.square().sum().backward()
         found = {name: p.grad.cpu() for name, p in experts.named_parameters()}
@@ -295,9 +289,13 @@ def test_compiles():
 
 @real_only
 def test_refuses_tensors_on_different_devices():
-    with pytest.raises(ValueError, match="the input is on cuda:0, but the layer is on cpu"):
+    with pytest.raises(
+        ValueError, match="the input is on cuda:0, but the layer has weights on cpu"
+    ):
         new_layer()(tokens().cuda())
-    with pytest.raises(ValueError, match="the input is on cpu, but the layer is on cuda:0"):
+    with pytest.raises(
+        ValueError, match="the input is on cpu, but the layer has weights on cuda:0"
+    ):
         new_layer().cuda()(tokens())
 
 
@@ -310,11 +308,11 @@ def test_a_layer_in_main_memory_refuses_a_cuda_array():
     with pytest.raises(TypeError, match="is on a GPU, but MoELayer takes arrays in main memory"):
         layer(OnGpu())
     with pytest.raises(ValueError, match='"highway" works in main memory, and takes no CUDA'):
-        layer._core.gpu_write(0, "router.weight", as_cuda_capsule(torch.zeros(8, 24)), False)
+        layer._core.route(torch.zeros(1, 24), None, None, 0, ([], 1, 0))
 
 
 @pytest.mark.skipif(is_emulated() or has_real_gpu(), reason="there is a GPU")
 def test_parameters_on_a_gpu_never_fall_back_to_the_cpu():
-    config = '{"d_model": 1, "experts": {"count": 1, "hidden": 1}, "router": {"top_k": 1}, '
+    config = new_layer()._handle.engine.config_text("f32", torch.device("cuda"))
     with pytest.raises((ValueError, RuntimeError), match=r"MOEKIT_CUDA=1|needs an NVIDIA GPU"):
-        _core.Layer.gpu_create(0, config + '"backend": {"type": "cuda"}}', {}, set(), None)
+        _core.Layer.create_borrowing(config, [], None)

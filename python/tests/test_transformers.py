@@ -1,6 +1,8 @@
 """experts_implementation="moekit", accelerate and expert_load, on tiny random models."""
 
 import copy
+import io
+import types
 import weakref
 
 import pytest
@@ -39,22 +41,12 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-FAMILIES = {
-    "cohere2_moe": {},
-    "deepseek_v2": {},
-    "deepseek_v3": {},
-    "ernie4_5_moe": {},
-    "glm4_moe": {},
+PLAIN = ("cohere2_moe", "deepseek_v2", "deepseek_v3", "ernie4_5_moe", "glm4_moe", "granitemoe")
+PLAIN += ("minimax_m2", "mixtral", "olmoe", "phimoe", "qwen2_moe", "qwen3_moe")
+FAMILIES = {family: {} for family in PLAIN} | {
     "gpt_oss": {"initializer_range": 1.0},  # Large enough to reach its limits.
-    "granitemoe": {},
     "lfm2_moe": {"layer_types": ["full_attention"] * 2},
-    "minimax_m2": {},
-    "mixtral": {},
     "nemotron_h": {"layers_block_type": ["attention", "moe"]},
-    "olmoe": {},
-    "phimoe": {},
-    "qwen2_moe": {},
-    "qwen3_moe": {},
 }
 TOKENS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 
@@ -100,23 +92,24 @@ def test_logits_and_gradients_match(family):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_bf16_experts_match_and_skip_ids_past_the_last(family):
+def test_bf16_experts_match_and_skip_ids_of_no_expert(family):
     experts = experts_of(tiny(family, initializer_range=0.2)).bfloat16()
     stock = copy.deepcopy(experts).float()
     stock.config._experts_implementation = "batched_mm"
     experts.config._experts_implementation = "moekit"
-    ids = torch.tensor([[0, 8], [3, 3], [9, 8], [8, 5], [7, 1]])
+    ids = torch.tensor([[0, 8], [3, 3], [2**32, -1], [-7, 5], [7, 1]])
+    known = (ids >= 0) & (ids < 8)
     x, gates = torch.randn(5, 32).bfloat16(), torch.rand(5, 2).bfloat16()
 
-    def run(module, x, gates, used):
+    def run(module, x, ids, gates, used):
         x, gates = x.requires_grad_(), gates.requires_grad_()
         y = module(x, ids, gates * used)
         y.sum().backward()
         grads = {name: parameter.grad for name, parameter in module.named_parameters()}
         return grads | {"y": y, "x": x.grad, "gates": gates.grad}
 
-    expected = run(stock, x.float(), gates.float(), ids < 8)
-    assert_near(run(experts, x, gates.masked_fill(ids >= 8, torch.nan), 1), expected, 0.02)
+    expected = run(stock, x.float(), ids.clamp(0, 7), gates.float(), known)
+    assert_near(run(experts, x, ids, gates.masked_fill(~known, torch.nan), 1), expected, 0.02)
 
 
 def test_fine_tuning_with_checkpointing_follows_stock():
@@ -158,6 +151,100 @@ def test_known_gates_are_recognised(gate):
     expected = results(model)
     model.set_experts_implementation("moekit")
     assert_near(results(model), expected)
+    experts.limit = 0.25
+    found = results(model)
+    model.set_experts_implementation("grouped_mm")
+    assert_near(found, results(model))
+
+
+def test_a_norm_after_each_expert_is_applied_and_other_flags_are_refused():
+    experts = experts_of(tiny("mixtral", "moekit"))
+    x, (gates, ids) = torch.randn(5, 32), torch.rand(5, 8).topk(2)
+    rows = torch.stack([experts(x, ids[:, k, None], torch.ones(5, 1)) for k in range(2)], 1)
+    experts.has_post_expert_norm = True
+    experts._apply_post_expert_norm = lambda rows, ids: rows.tanh() * ids[:, None]
+    assert_close(experts(x, ids, gates), (rows.tanh() * (ids * gates)[..., None]).sum(1))
+    experts.has_novelty = True
+    with pytest.raises(ValueError, match="also has has_novelty"):
+        moekit.accelerate(experts)
+
+
+def test_experts_may_be_pruned_after_a_call():
+    experts = experts_of(tiny("mixtral", "moekit"))
+    x, (gates, ids) = torch.randn(5, 32), torch.rand(5, 3).topk(2)
+    expected = experts(x, ids + 5, gates)
+    for name, parameter in list(experts.named_parameters()):
+        setattr(experts, name, torch.nn.Parameter(parameter[5:]))
+    assert_close(experts(x, ids, gates), expected)
+
+
+def adapted(model, *parameters):
+    from peft import LoraConfig, get_peft_model  # The GPU tests import this file without it.
+
+    torch.manual_seed(1)
+    parameters = [f"mlp.experts.{name}" for name in parameters]
+    options = {"target_modules": ["q_proj"], "target_parameters": parameters or None}
+    return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
+
+
+def test_a_reference_pass_may_come_between_forward_and_backward():
+    def gradients(implementation):
+        model = adapted(tiny("qwen3_moe", implementation), "gate_up_proj", "down_proj")
+        policy = model(TOKENS).logits
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(TOKENS).logits
+        (policy - reference).square().mean().backward()
+        return {name: p.grad for name, p in model.named_parameters() if "lora_" in name}
+
+    assert_near(gradients("moekit"), gradients("eager"))
+
+
+def test_packed_experts_refuse_adapters_and_writes():
+    with pytest.raises(ValueError, match="has an adapter"):
+        moekit.accelerate(adapted(tiny("qwen3_moe"), "down_proj"))
+    with pytest.raises(RuntimeError, match="cannot take an adapter"):
+        adapted(moekit.accelerate(tiny("qwen3_moe")), "gate_up_proj", "down_proj")(TOKENS)
+    experts = experts_of(moekit.accelerate(tiny("qwen3_moe")))
+    for write in (lambda w: w.mul_(2), lambda w: w.data[0].zero_()):
+        with pytest.raises(RuntimeError, match="packed and frozen"):
+            write(experts.down_proj)
+    assert torch.equal(experts.down_proj, experts_of(tiny("qwen3_moe")).down_proj)
+
+
+def test_accelerate_keeps_hooks_adapters_offloading_and_counts(tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    places = dict.fromkeys(["embed_tokens", "layers.0", "norm", "rotary_emb"], "cpu")
+    places = {f"model.{k}": v for k, v in (places | {"layers.1": "disk"}).items()}
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places | {"lm_head": "cpu"}, offload_folder=tmp_path / "offloaded"
+    )
+    for module in model, adapted(tiny("qwen3_moe")):
+        experts_of(module).register_forward_hook(lambda _, inputs, y: y.flip(0))
+        expected, count = module(TOKENS).logits, module.num_parameters()
+        moekit.accelerate(types.SimpleNamespace(model=module))  # As a pipeline holds it.
+        assert_close(module(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+        assert module.num_parameters() == count
+        assert [load.sum() for load in moekit.expert_load(module).values()] == [36, 36]
+    assert model.model.layers[1].mlp.experts.down_proj.is_meta
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("weights", ["f32", "f16", "int8", "int4", "fp8", "mxfp4", "int4_grouped"])
+def test_a_state_dict_brings_the_same_bits(weights, dtype):
+    model = moekit.accelerate(tiny("gpt_oss").to(dtype), weights)
+    expected, file = model(TOKENS).logits, io.BytesIO()
+    torch.save(model.state_dict(), file)
+    model.load_state_dict({name: values.clone() for name, values in model.state_dict().items()})
+    fresh = moekit.accelerate(tiny("gpt_oss", initializer_range=0.2).to(dtype), weights)
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    assert torch.equal(model(TOKENS).logits, expected)
+    assert torch.equal(fresh(TOKENS).logits, expected)
+    state, key = model.state_dict(), "model.layers.0.mlp.experts.down_proj"
+    state[key][0] = 0
+    fresh.load_state_dict(state)
+    assert torch.equal(fresh.state_dict()[key], state.pop(key))
+    with pytest.raises(RuntimeError, match=r"Missing.*down_proj"):
+        fresh.load_state_dict(state)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +261,7 @@ def test_other_gates_are_refused_and_nothing_changes(gate):
     for use in (moekit.accelerate, results):
         with pytest.raises(ValueError, match=r"MixtralExperts.*_apply_gate"):
             use(model)
-    assert sum(map(is_experts, model.modules())) == 2
+    assert all(type(p) is torch.nn.Parameter for p in model.parameters())
 
 
 def test_accelerate_frees_the_originals_and_generates_alike():
@@ -205,15 +292,6 @@ def test_a_state_dict_keeps_odd_rows_and_subnormal_weights():
     model.model.layers[0].mlp.experts.down_proj.data[0] = 1e-39
     expected = copy.deepcopy(model.state_dict())
     assert_close(moekit.accelerate(model).state_dict(), expected, atol=0, rtol=0)
-
-
-def test_packed_experts_load_a_state_dict():
-    other = tiny("gpt_oss", initializer_range=0.2)
-    model = moekit.accelerate(tiny("gpt_oss"))
-    model.load_state_dict(other.state_dict())
-    assert_close(model(TOKENS).logits, other(TOKENS).logits, atol=1e-4, rtol=1e-4)
-    with pytest.raises(RuntimeError, match=r"Missing.*down_proj"):
-        model.load_state_dict({k: v for k, v in other.state_dict().items() if "down" not in k})
 
 
 def test_loading_a_folder(tmp_path):

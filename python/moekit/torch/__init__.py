@@ -6,7 +6,7 @@ from moekit.torch._distributed import (
     load_optimizer_state_dict,
     optimizer_state_dict,
 )
-from moekit.torch._gpu import empty_cache
+from moekit.torch._engine import empty_cache
 from moekit.torch._module import MoE, update_routers
 
 __all__ = [

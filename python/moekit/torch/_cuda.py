@@ -29,6 +29,6 @@ def wait(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
-def export(tensor: Tensor | None) -> Any:
+def export(tensor: Tensor) -> Any:
     """Unlike `__dlpack__`, this makes no stream wait for another."""
-    return None if tensor is None else to_dlpack(tensor.contiguous())
+    return to_dlpack(tensor)

@@ -7,85 +7,82 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from moekit.torch._divided import PartParameter, as_part
 from moekit.torch._module import MoE
+from moekit.torch._packed import PackedTensor
 from moekit.torch._ranks import Division
 
 
-def _layers(model: nn.Module) -> dict[str, tuple[MoE, Division]]:
-    return {
-        name: (module, module._division)
-        for name, module in model.named_modules()
-        if isinstance(module, MoE) and module._division is not None
-    }
+def _check_options(options: Any, *_: object) -> None:
+    """A dict, or the wrapper that holds them."""
+    if getattr(options, "__dict__", options).get("find_unused_parameters"):
+        raise ValueError(
+            "divided experts cannot take find_unused_parameters: ranks that use different "
+            "parameters would reach its sums and the layers' exchanges in different orders"
+        )
 
 
-def _divided(model: nn.Module) -> dict[Tensor, Division]:
-    return {
-        layer.get_parameter(name): division
-        for layer, division in _layers(model).values()
-        for name in division.names
-    }
+def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module) -> None:
+    """Runs when DistributedDataParallel takes its model, before it copies rank 0's weights."""
+    if not isinstance(wrapper, DistributedDataParallel) or name != "module":
+        return
+    ranks = dist.get_process_group_ranks(wrapper.process_group)
+    layers = {prefix: m for prefix, m in model.named_modules() if isinstance(m, MoE)}
+    divided = {prefix: m for prefix, m in layers.items() if m._division is not None}
+    groups = [m._division.group for m in divided.values() if m._division is not None]
+    if any(dist.get_process_group_ranks(group) != ranks for group in groups) or (
+        not divided and any(isinstance(p, PartParameter) for p in model.parameters())
+    ):
+        raise ValueError(
+            "DistributedDataParallel must wrap whole MoE layers, on their process_group's ranks"
+        )
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    wrapper.parameters_to_ignore |= {key for key, t in tensors if isinstance(t, PackedTensor)}
+    for layer in layers.values():
+        layer._replicas = wrapper.process_group
+    for prefix, layer in divided.items():
+        # The core sums these itself. The router stays, as the wrapper needs some parameter.
+        tensors = [*layer.named_parameters(prefix), *layer.named_buffers(prefix)]
+        wrapper.parameters_to_ignore |= {key for key, t in tensors if t is not layer.router.weight}
+        layer._handle.engine.replicas = len(ranks)
+    if divided:
+        wrapper.register_forward_pre_hook(_check_options)
+
+
+register_module_module_registration_hook(_on_wrapping)
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """`DistributedDataParallel(model, **options)`, on the process group of its MoE layers.
-
-    It leaves those layers alone, and their gradients become means over the ranks, like its own.
-    """
-    if options.get("find_unused_parameters"):
-        raise ValueError(
-            "data_parallel cannot take find_unused_parameters: ranks that use different "
-            "parameters would reach its sums and the layers' exchanges in different orders"
-        )
-    layers = _layers(model)
-    groups = {division.transport.group for _, division in layers.values()}
-    if options.get("process_group") is not None:
-        groups.add(options["process_group"])
-    if len(groups) != 1:
-        raise ValueError("data_parallel needs MoE layers that are all on its one process_group")
-    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, (layer, division) in layers.items():
-        ignored |= {name for name, _ in layer.named_parameters(prefix)}
-        ignored |= {name for name, _ in layer.named_buffers(prefix)}
-        layer._engine.replicas = division.transport.ranks
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    return DistributedDataParallel(model, **options | {"process_group": groups.pop()})
+    """`DistributedDataParallel(model, **options)`, by default on the group of its MoE layers."""
+    _check_options(options)
+    for layer in model.modules():
+        if isinstance(layer, MoE) and layer._division is not None:
+            options["process_group"] = options.get("process_group") or layer._division.group
+    return DistributedDataParallel(model, **options)
 
 
-@torch.no_grad()
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, with the experts of all ranks in the 2-norm."""
-    divided = _divided(model)
-    squares = 0.0
-    for parameter in model.parameters():
-        if parameter.grad is None:
-            continue
-        square = float(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)) ** 2
-        if parameter in divided:
-            square = sum(map(float, divided[parameter].collect("clipping", repr(square))))
-        squares += square
-    norm = torch.tensor(squares).sqrt()
-    torch.nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, norm)
-    return norm
+    """`torch.nn.utils.clip_grad_norm_` for all of a model's parameters."""
+    return torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm)
 
 
 def _convert(
-    model: nn.Module,
     optimizer: Optimizer,
     saved: dict[str, Any],
     convert: Callable[[Division, str, Tensor], Tensor],
 ) -> dict[str, Any]:
-    divided = _divided(model)
     states = dict(saved["state"])
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved_group["params"], strict=True):
-            if parameter in divided and index in states:
+            if isinstance(parameter, PartParameter) and index in states:
                 states[index] = {
-                    key: convert(divided[parameter], f"the optimizer's {key}", value)
+                    key: convert(parameter.division, f"the optimizer's {key}", value)
                     if isinstance(value, Tensor) and value.ndim == parameter.ndim
                     else value
                     for key, value in states[index].items()
@@ -95,11 +92,15 @@ def _convert(
 
 def optimizer_state_dict(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """The `optimizer.state_dict()` that one process would have."""
-    return _convert(model, optimizer, optimizer.state_dict(), Division.gather)
+    return _convert(optimizer, optimizer.state_dict(), Division.gather)
 
 
 def load_optimizer_state_dict(
     model: nn.Module, optimizer: Optimizer, state_dict: dict[str, Any]
 ) -> None:
     """Loads this rank's part of such a state, whatever ranks it came from."""
-    optimizer.load_state_dict(_convert(model, optimizer, state_dict, Division.select))
+
+    def select(division: Division, name: str, whole: Tensor) -> Tensor:
+        return as_part(division.select(name, whole), division)
+
+    optimizer.load_state_dict(_convert(optimizer, state_dict, select))

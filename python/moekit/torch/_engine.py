@@ -1,67 +1,104 @@
-"""A core layer whose packed weights follow PyTorch tensors."""
+"""Runs the core's passes on PyTorch's tensors, in main memory or on a GPU's current stream.
 
-import itertools
+An engine keeps no weights: each pass borrows the tensors that it is given, so none can be stale.
+"""
+
+import json
+import math
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import astuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.dlpack import to_dlpack
 
 from moekit import _core
 from moekit._config import Config, to_text, with_weights
-from moekit.torch import _cuda, _watch
-from moekit.torch._gpu import GpuLayer, check_device, cuda_config
+from moekit.torch import _cuda
+from moekit.torch._load import LoadCounter
 from moekit.torch._ranks import Division
 from moekit.torch._slot import Slot
 
-_serials = itertools.count()
-_engines: "weakref.WeakValueDictionary[int, Engine]" = weakref.WeakValueDictionary()
+type Gpu = torch.device | None  # None is main memory.
+type Losses = list[float] | None  # The balance, sequence balance and z weights, if they are wanted.
+
+_NO_STREAM = nullcontext()
+_LEAST_BYTES_TO_REUSE = 2 << 20
+
+
+def attach(value: object, tensor: Tensor) -> Tensor:
+    """Lets `tensor` carry `value` through an operator, and keep it alive."""
+    tensor.untyped_storage().moekit_value = value
+    return tensor
+
+
+def attached(tensor: Tensor) -> Any:
+    """None for a copy of such a tensor."""
+    return getattr(tensor.untyped_storage(), "moekit_value", None)
+
+
+def stream_of(gpu: Gpu) -> AbstractContextManager[int | None]:
+    return _NO_STREAM if gpu is None else _cuda.current_stream(gpu)
+
+
+class Batch(NamedTuple):
+    """With `ids` and `gates` only the routed experts run. A `seed` means training."""
+
+    x: Tensor
+    gates: Tensor | None = None
+    ids: Tensor | None = None
+    mask: Tensor | None = None
+    token_ids: Tensor | None = None
+    seed: Tensor | None = None
+
+
+class Pass(NamedTuple):
+    layer: _core.Layer
+    tape: _core.Tape
+
+
+class _Pool:
+    """What modules of one shape share: layers that are not in use, and memory for gradients."""
+
+    def __init__(self) -> None:
+        self.layers: defaultdict[Hashable, dict[int | None, list[_core.Layer]]] = defaultdict(dict)
+        self.spares = _core.Spares()
+
+
+_pools: "weakref.WeakValueDictionary[Hashable, _Pool]" = weakref.WeakValueDictionary()
+
+
+def empty_cache() -> None:
+    """Frees the memory that is kept for later passes: for gradients, and activations on a GPU."""
+    for pool in list(_pools.values()):
+        pool.spares = _core.Spares()
+    _core.free_spare_tapes()
 
 
 class Engine:
-    """Each call brings the tensors, in the order of `slots`, or none if the weights are packed."""
-
-    _lends = True
+    """Each call brings its tensors, in the order of `slots`."""
 
     def __init__(
-        self, config: Config, slots: Sequence[Slot], choices: int, division: Division | None = None
+        self, config: Config, slots: Sequence[Slot], load: LoadCounter, division: Division | None
     ) -> None:
         self.config = config
-        self.division = division
         self.slots = tuple(slots)
-        self.statistics = _core.Statistics(choices)
-        self.replicas = 0  # Under `data_parallel`, the ranks over which gradients are means.
-        self.gpu: GpuLayer | None = None  # The layer, if it is on a GPU.
-        self._in_graphs: tuple[GpuLayer, ...] = ()  # Earlier ones that graphs refer to.
-        self._layer: _core.Layer | None = None
-        self._format: str | None = None
-        self._stamps: list[Hashable | None] = []
-        self._register()
+        self.load = load
+        self.division = division
+        self.replicas = 1  # Under DistributedDataParallel, gradients are means over these.
+        self._pool = _pools.setdefault((to_text(config), self.slots, division), _Pool())
+        self._captured: list[Pass] = []  # Graphs refer to these.
 
-    def _register(self) -> None:
-        serial = next(_serials)
-        _engines[serial] = self
-        # A tensor, so that layers of one shape can share their compiled code.
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(serial, device="cpu")
-
-    @staticmethod
-    def find(handle: Tensor) -> "Engine":
-        return _engines[int(handle)]
+    def __reduce__(self) -> Any:
+        made_from = self.config, self.slots, self.load, self.division
+        return Engine, made_from, {"replicas": self.replicas}
 
     @property
-    def is_packed(self) -> bool:
-        return self._layer is not None
-
-    @property
-    def device(self) -> torch.device | None:
-        """Of the packed layer. None is the CPU."""
-        return None if self.gpu is None else self.gpu.device
-
-    @property
-    def _parallelism(self) -> _core.Parallelism | None:
+    def parallelism(self) -> _core.Parallelism | None:
         return None if self.division is None else self.division.parallelism
 
     def tell_other_ranks(self, error: Exception) -> None:
@@ -69,134 +106,155 @@ class Engine:
         if self.division is not None:
             self.division.report(str(error))
 
-    def check_call(self, x: Tensor) -> None:
+    def config_text(self, weights: str, gpu: Gpu = None) -> str:
+        config = with_weights(self.config, weights)
+        return to_text(config if gpu is None else config | {"backend": {"type": "cuda"}})
+
+    def _take(self, weights: str, gpu: Gpu, stream: int | None) -> tuple[_core.Layer, list[Any]]:
+        """A layer for one pass, and where to put it back. Each serves one stream."""
+        by_stream = self._pool.layers[weights, gpu]
+        idle = by_stream.setdefault(stream, [])
+        if not idle and gpu is not None and _cuda.is_capturing():
+            # Creating one may wait, and a capture begins with every stream finished.
+            idle += [layers.pop() for layers in by_stream.values() if layers]
         try:
-            check_device("the input", x, self.device)
-        except Exception as error:
-            self.tell_other_ranks(error)
-            raise
-        if self.division is None or self.replicas > 0:
-            return
-        if DistributedDataParallel._get_active_ddp_module() is not None:
-            raise RuntimeError(
-                "DistributedDataParallel takes each rank's experts for copies of rank 0's: "
-                "wrap the model with moekit.torch.data_parallel instead"
-            )
+            return idle.pop(), idle
+        except IndexError:
+            borrowed = [(slot.name, slot.interleaved) for slot in self.slots]
+        config = self.config_text(weights, gpu)
+        return _core.Layer.create_borrowing(config, borrowed, self.parallelism), idle
 
-    def load(self) -> _core.Statistics:
-        """`statistics`, with what GPUs have counted, for which it waits."""
-        for gpu in (self.gpu, *self._in_graphs):
-            if gpu is not None:
-                gpu.move_load(self.statistics)
-        return self.statistics
+    def _loan(self, tensors: Sequence[Tensor], stream: int | None) -> Any:
+        export = to_dlpack if stream is None else _cuda.export
+        arrays = [export(t.mT if self.slots[i].transposed else t) for i, t in enumerate(tensors)]
+        return arrays, torch.get_num_threads(), stream
 
-    def create(self, tensors: Sequence[Tensor], weights: str, whole: bool = False) -> _core.Layer:
-        """A new layer in that format: this rank's part, unless the tensors are `whole`."""
-        values = {s.name: s.to_core(t) for s, t in zip(self.slots, tensors, strict=True)}
-        config = to_text(with_weights(self.config, weights))
-        return _core.Layer.create(config, values, None if whole else self._parallelism)
+    def forward(
+        self, weights: str, tensors: Sequence[Tensor], batch: Batch, losses: Losses, keep: bool
+    ) -> tuple[Tensor, float, Pass]:
+        """The output, the auxiliary loss, and what `backward` needs if `keep` is true."""
+        x, gates, ids, mask, token_ids, seed = batch
+        gpu = _cuda.gpu_of(x)
+        # A forward pass inside a backward pass is a recomputation, and was counted the first time.
+        counted = (ids is not None or seed is not None) and torch._C._current_graph_task_id() == -1
+        export: Callable[[Tensor], Any] = to_dlpack if gpu is None else _export_rows
+        with stream_of(gpu) as stream:
+            try:
+                y = torch.empty_like(x, memory_format=torch.contiguous_format)
+                routing = None, None
+                if ids is not None and gates is not None:
+                    narrow = ids.long().clamp(-1, self.load.choices).int()
+                    routing = export(narrow.contiguous()), export(gates.float().contiguous())
+                arrays = export(x), export(y), *routing, *_per_token(mask, token_ids)
+                load = self.load.on(gpu)
+                loan = self._loan(tensors, stream)
+            except Exception as error:
+                self.tell_other_ranks(error)
+                raise
+            layer, idle = self._take(weights, gpu, stream)
+            done, counts = Pass(layer, _core.Tape(keep)), export(load) if counted else None
+            step = -1 if seed is None else int(seed)
+            try:
+                loss = layer.taped_forward(loan, done.tape, *arrays, step, losses, counts)
+            finally:
+                idle.append(layer)
+            if gpu is not None and _cuda.is_capturing():
+                self._captured.append(done)
+        return y, loss, done
 
-    def _drop_layer(self) -> None:
-        self.load()
-        if self.gpu is not None and self.gpu.captured:
-            self._in_graphs += (self.gpu,)
-        self._layer = self.gpu = None
+    def backward(
+        self,
+        done: Pass,
+        tensors: Sequence[Tensor],
+        needs: Sequence[bool],
+        grad_y: Tensor,
+        grad_loss: float,
+        grad_x: Tensor | None,
+        grad_gates: Tensor | None,
+    ) -> list[Tensor]:
+        """Fills the last two, and returns the gradients of the tensors in `needs`."""
+        gpu = _cuda.gpu_of(grad_y)
+        export: Callable[[Tensor], Any] = to_dlpack if gpu is None else _export_rows
+        trained = {self.slots[i]: tensor for i, tensor in enumerate(tensors) if needs[i]}
+        grads = {
+            slot: self._empty(t.mT.shape if slot.transposed else t.shape, torch.float32, t.device)
+            for slot, t in trained.items()
+        }
+        outputs = {slot.name: export(grad) for slot, grad in grads.items()}
+        to_x, to_gates = (None if t is None else export(t) for t in (grad_x, grad_gates))
+        with stream_of(gpu) as stream:
+            loan, source = self._loan(tensors, stream), export(grad_y)
+            done.layer.taped_backward(loan, done.tape, source, to_x, to_gates, grad_loss, outputs)
+            if gpu is not None and _cuda.is_capturing():
+                self._captured.append(done)
+        for slot, tensor in trained.items():
+            if self.replicas > 1:
+                grads[slot].div_(self.replicas)
+            if not slot.suits(grads[slot], tensor.dtype):
+                result = self._empty(tensor.shape, tensor.dtype, tensor.device)
+                grads[slot] = slot.from_core(grads[slot], result)
+        return list(grads.values())
 
-    def pack(self, tensors: Sequence[Tensor], weights: str) -> _core.Layer:
-        """Replaces the engine's own layer, by one where the tensors are."""
-        self._drop_layer()
-        if _cuda.gpu_of(tensors[0]) is None:
-            for slot, tensor in zip(self.slots, tensors, strict=True):
-                check_device(slot.name, tensor, None)
-            layer = self.create(tensors, weights)
-        else:
-            config = with_weights(self.config, weights)
-            self.gpu = GpuLayer.create(config, self.slots, tensors, self._parallelism, self._lends)
-            layer = self.gpu.core
-        self._stamps = [None] * len(tensors)
-        self._layer, self._format = layer, weights
-        return layer
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or size < _LEAST_BYTES_TO_REUSE:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return torch.from_dlpack(self._pool.spares.take(size)).view(dtype).view(shape)
 
-    def layer(
-        self, tensors: Sequence[Tensor] = (), weights: str | None = None, training: bool = False
-    ) -> _core.Layer:
-        """The layer, holding the present values of `tensors`."""
-        layer = self._layer
-        if layer is None or (
-            tensors and (weights != self._format or _cuda.gpu_of(tensors[0]) != self.device)
-        ):
-            assert weights is not None
-            layer = self.pack(tensors, weights)
-        if self.gpu is not None:
-            self.gpu.follow(tensors, training)
-            return layer
-        for index, tensor in enumerate(tensors):
-            stamp = _watch.stamp(tensor)
-            if stamp is None or stamp != self._stamps[index]:
-                self._refresh(layer, index, tensor, stamp)
-        return layer
-
-    def _refresh(self, layer: _core.Layer, index: int, tensor: Tensor, stamp: object) -> None:
-        slot = self.slots[index]
-        check_device(slot.name, tensor, None)
-        if stamp is None:
-            _watch.own(tensor)
-        stamp = _watch.stamp(tensor)
-        layer.write(slot.name, slot.to_core(tensor), torch.get_num_threads())
-        self._stamps[index] = stamp if _watch.resume(tensor) else None
-
-    def update_router(self, buffers: dict[str, Tensor]) -> float:
-        """Changes `buffers` in place, and leaves the weights for the next call to repack."""
-        layer = self.layer()
-        for name, buffer in buffers.items():
-            layer.write(name, Slot(name).to_core(buffer), torch.get_num_threads())
-        ratio = layer.update_router(self.load())
-        for name, buffer in buffers.items():
-            buffer.copy_(torch.from_numpy(layer.read(name, False)))
-            if self.gpu is not None and _cuda.gpu_of(buffer) == self.gpu.device:
-                self.gpu.refresh(name, buffer)  # Or the next pass would wait to do so.
-        return ratio
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the packed weights, which the next call brings again."""
-        self.load()
-        return self.__dict__ | {"_layer": None, "handle": None, "gpu": None, "_in_graphs": ()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._register()
+    def route(self, weights: str, tensors: Sequence[Tensor], batch: Batch) -> Any:
+        gpu = _cuda.gpu_of(batch.x)
+        arrays = to_dlpack(batch.x.cpu()), *_per_token(batch.mask, batch.token_ids)
+        with stream_of(gpu) as stream:
+            layer, idle = self._take(weights, gpu, stream)
+            try:
+                return layer.route(*arrays, 0, self._loan(tensors, stream))
+            finally:
+                idle.append(layer)
 
 
-class PackedEngine(Engine):
-    """Holds the only copy of its weights."""
+class Handle:
+    """An engine as a tensor, which operators take, so that layers can share compiled code."""
 
-    _lends = False
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        # The tensor describes an engine that needs no weights or ranks, for a graph that is saved.
+        fields = [engine.config, [astuple(slot) for slot in engine.slots], engine.load.choices]
+        text = json.dumps(fields if type(engine) is Engine and engine.division is None else None)
+        with torch.inference_mode(False):
+            self.tensor = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        attach(engine, self.tensor)
 
-    def _words(self) -> dict[str, Any]:
-        """Rounding to a format again need not give the same values."""
-        return {slot.name: self.layer().read(slot.name, True) for slot in self.slots}
+    def __reduce__(self) -> Any:
+        return Handle, (self.engine,)
 
-    def _adopt(self, words: dict[str, Any], device: torch.device | None) -> None:
-        assert self._format is not None
-        config = with_weights(self.config, self._format)
-        if device is None:
-            gpu, layer = None, _core.Layer.create(to_text(config), words)
-        else:
-            with _cuda.current_stream(device):
-                layer = _core.Layer.create(cuda_config(config), words)
-            gpu = GpuLayer(layer, self.slots, device)
-        self._drop_layer()
-        self._layer, self.gpu = layer, gpu
 
-    def move(self, device: torch.device | None) -> None:
-        if device != self.device:
-            self._adopt(self._words(), device)
+def engine_of(handle: Tensor) -> Engine:
+    if (engine := attached(handle)) is not None:
+        return engine
+    if (fields := json.loads(bytes(handle.tolist()))) is None:
+        raise RuntimeError(
+            "a graph of packed or divided experts cannot be copied, saved or loaded: "
+            "save the model's state_dict(), and trace it again"
+        )
+    config, slots, choices = fields
+    engine = Engine(config, [Slot(*slot) for slot in slots], LoadCounter(choices), None)
+    attach(engine, handle)
+    return engine
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"words": self._words()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """In main memory, until its module moves it."""
-        words = state.pop("words")
-        super().__setstate__(state)
-        self._adopt(words, None)
+def _export_rows(tensor: Tensor) -> Any:
+    return _cuda.export(tensor.contiguous())
+
+
+def _per_token(mask: Tensor | None, token_ids: Tensor | None) -> tuple[Any, Any]:
+    """In main memory, where the core reads them for any device."""
+    if mask is not None:
+        if mask.dtype != torch.bool and not torch.equal(mask.bool().to(mask.dtype), mask):
+            raise ValueError("mask must hold only 1 for a token and 0 for padding")
+        mask = to_dlpack(mask.to("cpu", torch.uint8).contiguous())
+    if token_ids is not None:
+        wide = token_ids.cpu()
+        if not torch.equal(wide.int().to(wide.dtype), wide):
+            raise ValueError("token_ids must be integers that fit in 32 bits")
+        token_ids = to_dlpack(wide.int().contiguous())
+    return mask, token_ids

@@ -1,26 +1,32 @@
 """The routed experts of transformers' models: the modules of `use_experts_implementation`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import inspect
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from moekit.torch import _activation, _cuda, _ops
-from moekit.torch._engine import Engine, PackedEngine
+from moekit.torch import _activation, _ops
+from moekit.torch._engine import Batch, Engine, Handle
+from moekit.torch._load import LoadCounter
+from moekit.torch._packed import PackedTensor
 from moekit.torch._slot import Slot, format_of, readable
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+_KNOWN_FLAGS = (*_FLAGS, "has_post_expert_norm")
+ADAPTER_ADVICE = (
+    'merge the adapter first, or train it with experts_implementation="moekit" and no accelerate'
+)
 
 
 def is_experts(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in _FLAGS)
 
 
-def _slots(experts: nn.Module) -> dict[str, Slot]:
-    """By the module's attribute."""
+def slots_of(experts: nn.Module) -> dict[str, Slot]:
+    """By the module's attribute. The down projection comes first."""
     slots = {}
-    for matrix in ("gate_up" if experts.has_gate else "up", "down"):
+    for matrix in ("down", "gate_up" if experts.has_gate else "up"):
         interleaved = matrix == "gate_up" and not experts.is_concatenated
         slots[f"{matrix}_proj"] = Slot(f"experts.{matrix}", experts.is_transposed, interleaved)
         if experts.has_bias:
@@ -28,17 +34,51 @@ def _slots(experts: nn.Module) -> dict[str, Slot]:
     return slots
 
 
-def new_engine[E: Engine](experts: nn.Module, kind: type[E]) -> tuple[E, list[str]]:
-    """An engine with no weights yet, and the attributes that hold them."""
-    family = type(experts).__name__
-    slots = _slots(experts)
-    held = [name for name in experts.state_dict() if not name.startswith("parametrizations.")]
-    if others := sorted(set(held) - set(slots)):
-        raise ValueError(f"moekit cannot run {family}, which also has {', '.join(others)}")
-    for name in slots:
-        format_of(getattr(experts, name))
-    down = experts.down_proj.mT if experts.is_transposed else experts.down_proj
+def _unknown(experts: nn.Module) -> list[str]:
+    """The flags and tensors that may change what the experts compute, and that we do not read."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    options = inspect.signature(use_experts_implementation).parameters
+    flags = {name: False for name in vars(experts) if name.startswith(("has_", "is_"))}
+    flags |= {name: option.default for name, option in options.items() if name in vars(experts)}
+    found = [n for n, usual in flags.items() if n not in _KNOWN_FLAGS and vars(experts)[n] != usual]
+    # The suffixes are those of pruning and of weight_norm.
+    ends = ("", "_orig", "_mask", "_g", "_v")
+    known = {name + end for name in slots_of(experts) for end in ends}
+    tensors = [name for name, _ in experts.named_parameters()]
+    tensors += [n for n in experts._buffers if n not in experts._non_persistent_buffers_set]
+    inside = ("parametrizations.", "post_expert_norm.")
+    return found + [name for name in tensors if name not in known and not name.startswith(inside)]
+
+
+class _Recognised(NamedTuple):
+    handle: Handle
+    attributes: list[str]  # Of the tensors.
+    names: list[str]  # Of the numbers and flags,
+    settings: tuple[Any, ...]  # and all else that the engine's config follows from.
+
+
+def _settings(experts: nn.Module, names: list[str], down: Tensor) -> tuple[Any, ...]:
+    gate = experts.__dict__.get("_apply_gate", type(experts)._apply_gate)
+    functions = getattr(experts, "act_fn", None), gate
+    return tuple(down.shape), *functions, *[getattr(experts, name, None) for name in names]
+
+
+def recognise(experts: nn.Module) -> _Recognised:
+    family, slots, down = type(experts).__name__, slots_of(experts), experts.down_proj
+    names = [n for n, v in vars(experts).items() if isinstance(v, int | float) and n != "training"]
+    settings = _settings(experts, names, down)
+    old = vars(experts).get("_moekit")
+    if old is not None and (old.names, old.settings) == (names, settings):
+        return old
+    if others := _unknown(experts):
+        raise ValueError(
+            f"moekit cannot run {family}, which also has {', '.join(others)}: "
+            "use another experts_implementation"
+        )
     count, d_model, hidden = down.shape
+    if experts.is_transposed:
+        d_model, hidden = hidden, d_model
     options = _activation.recognise(experts, hidden)
     if options is None:
         raise ValueError(
@@ -50,109 +90,53 @@ def new_engine[E: Engine](experts: nn.Module, kind: type[E]) -> tuple[E, list[st
         "experts": {"count": count, "hidden": hidden, "bias": experts.has_bias} | options,
         "backend": {"threads": torch.get_num_threads()},
     }
-    return kind(config, list(slots.values()), count), list(slots)
+    if isinstance(down, PackedTensor) and down.engine.config["experts"] != config["experts"]:
+        raise ValueError(f"{family}'s activation has changed since accelerate: change it before")
+    same = old is not None and old.handle.engine.load.choices == count
+    load = old.handle.engine.load if old is not None and same else LoadCounter(count)
+    handle = Handle(Engine(config, list(slots.values()), load, None))
+    experts._moekit = _Recognised(handle, list(slots), names, settings)
+    return experts._moekit
 
 
-def _run(
-    engine: Engine,
-    weights: str | None,
-    tensors: list[Tensor],
-    x: Tensor,
-    ids: Tensor,
-    gates: Tensor,
-) -> Tensor:
-    if ids.dtype != torch.int64:
-        ids = ids.long()
-    y, _ = _ops.run(engine, weights, tensors, readable(x), ids=ids, gates=readable(gates))
+def _tensors(experts: nn.Module) -> tuple[Handle, list[Tensor]]:
+    for parametrized in experts._modules.get("parametrizations", {}).values():
+        if type(getattr(parametrized, "original", None)) is PackedTensor:
+            raise RuntimeError(f"packed experts cannot take an adapter: {ADAPTER_ADVICE}")
+    if "_moekit" in experts.__dict__:
+        known = experts._moekit
+        tensors = [getattr(experts, attribute) for attribute in known.attributes]
+        if known.settings == _settings(experts, known.names, tensors[0]):
+            return known.handle, tensors
+    # Looked up here, since merely importing the compiler takes seconds.
+    (torch.compiler.disable(recognise) if torch.compiler.is_compiling() else recognise)(experts)
+    known = experts._moekit
+    return known.handle, [getattr(experts, attribute) for attribute in known.attributes]
+
+
+def _run(experts: nn.Module, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+    if ids.ndim != 2 or ids.shape != gates.shape or ids.is_floating_point():
+        raise ValueError("the experts' ids, which are integers, and weights must both be [T, K]")
+    if not ids.device == gates.device == x.device:
+        raise ValueError(f"the experts' ids and weights must be on {x.device}, like their input")
+    handle, tensors = _tensors(experts)
+    weights = "bf16" if _ops.autocast_type(x) == torch.bfloat16 else format_of(tensors[0])
+    batch = Batch(readable(x), gates, ids)
+    engine, tensors = _ops.admit(handle.tensor, tensors, batch)
+    y, _ = _ops.run(engine, weights, tensors, batch)
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
 def experts_forward(
     self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """`experts_implementation="moekit"`. The module keeps its parameters, and we a packed copy."""
-    if "_moekit" not in self.__dict__:
-        # Looked up here, since merely importing the compiler takes seconds.
-        (torch.compiler.disable(engine_of) if torch.compiler.is_compiling() else engine_of)(self)
-    engine, attributes = self._moekit
-    tensors = [getattr(self, attribute) for attribute in attributes]
-    autocast = _ops.autocast_type(hidden_states) == torch.bfloat16
-    weights = "bf16" if autocast else format_of(tensors[0])
-    return _run(engine, weights, tensors, hidden_states, top_k_index, top_k_weights)
-
-
-def engine_of(experts: nn.Module) -> tuple[Engine, list[str]]:
-    if "_moekit" not in vars(experts):
-        experts._moekit = new_engine(experts, Engine)
-    return experts._moekit
-
-
-class PackedExperts(nn.Module):
-    """Frozen experts that hold only packed weights. Their state dict is that of the original."""
-
-    def __init__(
-        self, experts: nn.Module, engine: PackedEngine, attributes: list[str], weights: str | None
-    ) -> None:
-        super().__init__()
-        tensors = [getattr(experts, attribute) for attribute in attributes]
-        self.weights = weights or format_of(tensors[0])
-        self.num_experts = len(tensors[0])
-        engine.pack(tensors, self.weights)
-        self._engine = engine
-        self._shapes = {name: t.shape for name, t in zip(attributes, tensors, strict=True)}
-        # Follows the model's casts, and so gives the state dict's type.
-        self.register_buffer("_like", tensors[0].new_empty(0), persistent=False)
-        self.train(experts.training)
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return _run(self._engine, None, [], hidden_states, top_k_index, top_k_weights)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._engine.move(_cuda.gpu_of(self._like))
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._engine.move(_cuda.gpu_of(self._like))
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        for attribute, slot in zip(self._shapes, self._engine.slots, strict=True):
-            destination[prefix + attribute] = slot.from_core(self._read(slot).to(self._like))
-
-    def _read(self, slot: Slot) -> Tensor:
-        layer = self._engine.layer()
-        if self._like.dtype != torch.bfloat16 or slot.name.endswith("_bias"):
-            return torch.from_numpy(layer.read(slot.name, False))
-        if self.weights != "bf16":
-            return torch.from_numpy(layer.read_bfloat16(slot.name)).view(torch.bfloat16)
-        shape, _ = layer.specs()[slot.name]  # An odd row is padded.
-        return torch.from_numpy(layer.read(slot.name, True)).view(torch.bfloat16)[..., : shape[-1]]
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        keys = [prefix + attribute for attribute in self._shapes]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
-        for key, shape, slot in zip(keys, self._shapes.values(), self._engine.slots, strict=True):
-            if key not in state_dict:
-                missing_keys.append(key)
-            elif state_dict[key].shape != shape:
-                error_msgs.append(
-                    f"{key} is {list(state_dict[key].shape)}, but must be {list(shape)}"
-                )
-            else:
-                values = slot.to_core(state_dict[key])
-                self._engine.layer().write(slot.name, values, torch.get_num_threads())
-
-    def extra_repr(self) -> str:
-        return f"experts={self.num_experts}, weights={self.weights}"
+    """`experts_implementation="moekit"`."""
+    if not getattr(self, "has_post_expert_norm", False):
+        return _run(self, hidden_states, top_k_index, top_k_weights)
+    # The norm comes before the weighted sum, so each choice runs as a token of its own.
+    ids, gates = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+    x = hidden_states.repeat_interleave(top_k_index.shape[-1], 0)
+    rows = _run(self, x, ids, torch.ones_like(gates))
+    valid = ids.clamp(0, self._moekit.handle.engine.load.choices - 1)
+    rows = self._apply_post_expert_norm(rows, valid[:, 0]) * gates.masked_fill(valid != ids, 0)
+    return rows.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)

@@ -1,25 +1,22 @@
-"""The passes as PyTorch operators, for autograd and `torch.compile`.
+"""The passes as PyTorch operators, for autograd, tracing and `torch.compile`.
 
-A forward pass returns a ticket: a small tensor that keeps the core's tape alive, and names it.
-Autograd saves, frees and recomputes the ticket like any activation, and the tape goes with it.
+A forward pass returns a ticket: a small tensor that carries the core's tape. Autograd saves, frees
+and recomputes the ticket like any activation, and the tape goes with it.
 """
 
 import itertools
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from moekit import _core
-from moekit.torch._engine import Engine
-from moekit.torch._gpu import GpuLayer
-from moekit.torch._slot import Slot
+from moekit.torch._engine import Batch, Losses, attach, attached, engine_of
+from moekit.torch._packed import PackedTensor
+from moekit.torch._slot import FLOAT_FORMATS, format_of
 
-_NO_LOSSES = [0.0, 0.0, 0.0]
-_serials = itertools.count(1)
+_PLAIN = {Tensor, nn.Parameter}
 # A graph that the compiler replayed would skip our Python, and with it the tickets.
 _OPTIONS: dict[str, Any] = {
     "mutates_args": (),
@@ -28,168 +25,120 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-class _Pass(NamedTuple):
-    tape: Any  # Of the kind that the layer takes.
-    layer: _core.Layer | GpuLayer
-    slots: tuple[Slot, ...]
-    has_losses: bool
-    replicas: int
-
-
-_tapes: dict[int, _Pass] = {}
-
-
 def autocast_type(x: Tensor) -> torch.dtype | None:
     """Of the enclosing autocast for the device of `x`, if there is one."""
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def run(
-    engine: Engine,
-    weights: str | None,
-    tensors: list[Tensor],
-    x: Tensor,
-    *,
-    ids: Tensor | None = None,
-    gates: Tensor | None = None,
-    mask: Tensor | None = None,
-    token_ids: Tensor | None = None,
-    seed: Tensor | None = None,
-    losses: list[float] = _NO_LOSSES,
-) -> tuple[Tensor, Tensor | float]:
-    """Returns the output and the auxiliary loss.
-
-    With `ids` and `gates` only the routed experts run. A `seed` means training.
-    """
-    keep = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, gates, *tensors)
-    )
-    if keep or torch.compiler.is_compiling():
-        y, loss, _ = _forward_op(
-            x, gates, tensors, engine.handle, weights, ids, mask, token_ids, seed, losses, keep
+def admit(handle: Tensor, tensors: list[Tensor], batch: Batch) -> tuple[Tensor, list[Tensor]]:
+    """Refuses what no pass can take. Returns the engine to run, and the tensors that it borrows."""
+    if torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(t is not None and _has_tangent(t) for t in (batch.x, batch.gates, *tensors))
+    ):
+        raise NotImplementedError(
+            "moekit has no forward-mode derivatives, and does not run under the transforms of "
+            "torch.func: use backward() or torch.autograd.grad"
         )
+    device, packed = batch.x.device, 0
+    for tensor in tensors:
+        if tensor.device != device or tensor.dtype not in FLOAT_FORMATS:
+            format_of(tensor)
+            raise ValueError(
+                f"the input is on {device}, but the layer has weights on {tensor.device}: "
+                "move one of them with .to()"
+            )
+        packed += type(tensor) is PackedTensor
+    if not packed:
+        return handle, tensors
+    if packed < len(tensors) or not (torch.compiler.is_compiling() or _packed_together(tensors)):
+        raise RuntimeError(
+            "moekit packed this module's weights together, and some have since been replaced or "
+            "adapted: change them with load_state_dict, or before they are packed"
+        )
+    return tensors[0].handle, []
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return type(tensor) is not PackedTensor and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _packed_together(tensors: list[Any]) -> bool:
+    engine = tensors[0].engine
+    return all(t.position == i and t.engine is engine for i, t in enumerate(tensors))
+
+
+def run(
+    handle: Tensor, weights: str, tensors: list[Tensor], batch: Batch, losses: Losses = None
+) -> tuple[Tensor, Tensor | float]:
+    """The output and the auxiliary loss, for what `admit` returned."""
+    x, gates = batch.x, batch.gates
+    inputs = (x, *tensors) if gates is None else (x, gates, batch.ids, *tensors)
+    keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    if keep or _is_observed(inputs):
+        y, loss, _ = _forward_op(tensors, *batch, handle, weights, losses, keep)
         return y, loss
     # The dispatcher would take longer than the rest of our Python.
-    layer = engine.layer(tensors, weights)
-    return _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, False)[:2]
+    return attached(handle).forward(weights, tensors, batch, losses, False)[:2]
 
 
-def export(tensor: Tensor | None) -> Any:
-    return None if tensor is None else to_dlpack(tensor)
-
-
-def _forward(
-    engine: Engine,
-    layer: _core.Layer,
-    x: Tensor,
-    gates: Tensor | None,
-    ids: Tensor | None,
-    mask: Tensor | None,
-    token_ids: Tensor | None,
-    seed: Tensor | None,
-    losses: list[float],
-    keep: bool,
-) -> tuple[Tensor, float, Any]:
-    """Returns the output, the auxiliary loss, and with `keep` the tape."""
-    engine.check_call(x)
-    # A forward pass inside a backward pass is a recomputation, and was counted the first time.
-    counted = torch._C._current_graph_task_id() == -1 and (ids is not None or seed is not None)
-    statistics = engine.statistics if counted else None
-    batch = export(mask), export(token_ids), -1 if seed is None else int(seed), losses
-    if engine.gpu is not None:
-        return engine.gpu.forward(x, gates, ids, *batch, keep, statistics)
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    tape = _core.Tape() if keep else None
-    threads = torch.get_num_threads()
-    if ids is None:
-        loss = layer.taped_forward(to_dlpack(x), to_dlpack(y), *batch, tape, statistics, threads)
-        return y, loss, tape
-    routing = to_dlpack(ids.contiguous()), to_dlpack(gates)
-    layer.taped_experts(to_dlpack(x), to_dlpack(y), *routing, tape, statistics, threads)
-    return y, 0.0, tape
+def _is_observed(inputs: tuple[Any, ...]) -> bool:
+    """Whether a tracer, a mode or a kind of tensor must see the operator."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
+        return True
+    return not _PLAIN.issuperset(map(type, inputs)) or torch.overrides.has_torch_function(inputs)
 
 
 @torch.library.custom_op("moekit::forward", **_OPTIONS)
 def _forward_op(
+    tensors: list[Tensor],
     x: Tensor,
     gates: Tensor | None,
-    tensors: list[Tensor],
-    handle: Tensor,
-    weights: str | None,
     ids: Tensor | None,
     mask: Tensor | None,
     token_ids: Tensor | None,
     seed: Tensor | None,
-    losses: list[float],
+    handle: Tensor,
+    weights: str,
+    losses: list[float] | None,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    engine = Engine.find(handle)
-    layer = engine.layer(tensors, weights, training=keep)
-    y, loss, tape = _forward(engine, layer, x, gates, ids, mask, token_ids, seed, losses, keep)
-    serial = next(_serials)
-    ticket = np.array([serial], np.int64)
-    if keep:
-        _tapes[serial] = _Pass(
-            tape, engine.gpu or layer, engine.slots, any(losses), engine.replicas
-        )
-        weakref.finalize(ticket, _tapes.pop, serial)
-    return y, x.new_full((), loss, dtype=torch.float32), torch.from_numpy(ticket)
+    batch = Batch(x, gates, ids, mask, token_ids, seed)
+    y, loss, done = engine_of(handle).forward(weights, tensors, batch, losses, keep)
+    # It is a float, and so differentiable, so that a second derivative reaches _backward_op, which
+    # has none, and fails.
+    ticket = torch.zeros(1, dtype=torch.float32, device="cpu")
+    return y, x.new_full((), loss, dtype=torch.float32), attach(done if keep else None, ticket)
 
 
 @_forward_op.register_fake
-def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _(tensors: list[Tensor], x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     loss = x.new_empty((), dtype=torch.float32)
-    return x.new_empty(x.shape), loss, x.new_empty(1, dtype=torch.int64, device="cpu")
+    return x.new_empty(x.shape), loss, loss.new_empty(1, device="cpu")
 
 
 @torch.library.custom_op("moekit::backward", **_OPTIONS)
 def _backward_op(
-    ticket: Tensor,
+    tensors: list[Tensor],
+    needs: list[bool],
+    needs_x: bool,
     grad_y: Tensor,
     grad_loss: Tensor,
-    gates: Tensor | None,
-    tensors: list[Tensor],
-    needs_x: bool,
-    needs: list[bool],
+    batch: list[Tensor | None],
+    ticket: Tensor,
+    handle: Tensor,
+    weights: str,
+    losses: list[float] | None,
 ) -> list[Tensor]:
     """The gradients of the input and the gates (empty if not wanted), then of those in `needs`."""
-    if int(ticket) not in _tapes:
-        raise RuntimeError("moekit cannot go backward after a hook has copied its saved tensors")
-    tape, layer, slots, has_losses, replicas = _tapes[int(ticket)]
-    trained = [(slots[i], tensor) for i, tensor in enumerate(tensors) if needs[i]]
-    grad_x, grad_gates = _empty_gradients(grad_y, gates, needs_x)
-    results = grad_x if needs_x else None, None if gates is None else grad_gates
-    scale = float(grad_loss) if has_losses else 0.0  # Reading it waits for a GPU.
-    if isinstance(layer, GpuLayer):
-        grads = layer.backward(tape, tensors, needs, grad_y, *results, scale)
-    else:
-        wanted = [(slot.name, tensor.dtype == torch.bfloat16) for slot, tensor in trained]
-        grads = _backward_on_host(layer, tape, wanted, grad_y, *results, scale)
-    if replicas > 1:
-        grads = [grad.div_(replicas) for grad in grads]
-    return [grad_x, grad_gates] + [
-        slot.from_core(grad.to(tensor.dtype))
-        for (slot, tensor), grad in zip(trained, grads, strict=True)
-    ]
-
-
-def _backward_on_host(
-    layer: _core.Layer,
-    tape: _core.Tape,
-    wanted: list[tuple[str, bool]],
-    grad_y: Tensor,
-    grad_x: Tensor | None,
-    grad_gates: Tensor | None,
-    grad_loss: float,
-) -> list[Tensor]:
-    arrays = to_dlpack(grad_y), export(grad_x)
-    threads = torch.get_num_threads()
-    if grad_gates is None:
-        grads = layer.taped_backward(tape, *arrays, grad_loss, wanted, threads)
-    else:
-        grads = layer.taped_experts_backward(tape, *arrays, to_dlpack(grad_gates), wanted, threads)
-    return [torch.from_dlpack(grad) for grad in grads]
+    engine, inputs = engine_of(handle), Batch(*batch)
+    # A ticket has no tape if a hook has copied it, or if the pass was traced without gradients.
+    done = attached(ticket) or engine.forward(weights, tensors, inputs, losses, True)[2]
+    grad_x, grad_gates = _empty_gradients(grad_y, inputs.gates, needs_x)
+    results = grad_x if needs_x else None, None if inputs.gates is None else grad_gates
+    scale = 0.0 if losses is None else float(grad_loss)  # Reading it waits for a GPU.
+    return [grad_x, grad_gates, *engine.backward(done, tensors, needs, grad_y, scale, *results)]
 
 
 def _empty_gradients(grad_y: Tensor, gates: Tensor | None, needs_x: bool) -> list[Tensor]:
@@ -201,34 +150,33 @@ def _empty_gradients(grad_y: Tensor, gates: Tensor | None, needs_x: bool) -> lis
 
 @_backward_op.register_fake
 def _(
-    ticket: Tensor,
-    grad_y: Tensor,
-    grad_loss: Tensor,
-    gates: Tensor | None,
-    tensors: list[Tensor],
-    needs_x: bool,
-    needs: list[bool],
+    tensors: list[Tensor], needs: list[bool], needs_x: bool, grad_y: Tensor, *rest: Any
 ) -> list[Tensor]:
     trained = itertools.compress(tensors, needs)
+    gates = Batch(*rest[1]).gates
     return _empty_gradients(grad_y, gates, needs_x) + [t.new_empty(t.shape) for t in trained]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, gates, tensors, *_ = inputs
-    ctx.save_for_backward(output[2], gates, *tensors)
+    tensors, *batch, ctx.handle, ctx.weights, ctx.losses, keep = inputs
+    if keep:  # The tape has its own copy of the batch, so the caller may go on to change it.
+        batch = [t.data if type(t) is Tensor else t for t in batch]
+    ctx.save_for_backward(output[2], *batch, *tensors)
 
 
 def _backward(ctx: Any, grad_y: Tensor, grad_loss: Tensor, _: Tensor) -> tuple[Any, ...]:
-    ticket, gates, *tensors = ctx.saved_tensors
-    needs_x, needs_gates, needs, *rest = ctx.needs_input_grad
+    ticket, *saved = ctx.saved_tensors
+    batch, tensors = saved[: len(Batch._fields)], saved[len(Batch._fields) :]
+    needs, needs_x, needs_gates, *rest = ctx.needs_input_grad
     needs = list(needs) if tensors else []
+    settings = ctx.handle, ctx.weights, ctx.losses
     grad_x, grad_gates, *grads = _backward_op(
-        ticket, grad_y, grad_loss, gates, tensors, needs_x, needs
+        tensors, needs, needs_x, grad_y, grad_loss, batch, ticket, *settings
     )
     return (
-        grad_x if needs_x else None,
-        grad_gates.to(gates.dtype) if needs_gates else None,
         [grads.pop(0) if needed else None for needed in needs],
+        grad_x if needs_x else None,
+        grad_gates.to(batch[1].dtype) if needs_gates else None,
         *[None] * len(rest),
     )
 

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from moekit import _core
 
-# Layers on one group share their ranks, which can then tell the layers apart.
-_ranks: "weakref.WeakValueDictionary[dist.ProcessGroup, _Shared]" = weakref.WeakValueDictionary()
+# Layers on one group share their ranks, which can then tell the layers apart. These last as long as
+# the group, since a layer need not die at the same time on every rank.
+_ranks: "weakref.WeakKeyDictionary[dist.ProcessGroup, _core.Ranks]" = weakref.WeakKeyDictionary()
 
 
 class Transport:
     """What the core calls. Arrays are DLPack capsules of bytes, valid during the call."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
-        self.group = group
+        self._group = weakref.ref(group)
         self.rank = dist.get_rank(group)
         self.ranks = dist.get_world_size(group)
         if self.rank < 0:
@@ -43,13 +44,13 @@ class Transport:
         source = torch.from_dlpack(sent).view(sum(sent_counts), item_bytes)
         target = torch.from_dlpack(received).view(sum(counts), item_bytes)
         arrived = self.reachable(target)
-        dist.all_to_all_single(arrived, self.reachable(source), counts, sent_counts, self.group)
+        dist.all_to_all_single(arrived, self.reachable(source), counts, sent_counts, self._group())
         _finish(arrived, target)
 
     def all_reduce(self, values: Any, dtype: str) -> None:
         target = torch.from_dlpack(values).view(getattr(torch, dtype))
         total = self.reachable(target)
-        dist.all_reduce(total, group=self.group)
+        dist.all_reduce(total, group=self._group())
         _finish(total, target)
 
 
@@ -60,12 +61,6 @@ def _finish(result: Tensor, target: Tensor) -> None:
         torch.cuda.current_stream().synchronize()
 
 
-class _Shared:
-    def __init__(self, group: "dist.ProcessGroup") -> None:
-        self.transport = Transport(group)
-        self.core = _core.Ranks(self.transport)
-
-
 class Division:
     """How one layer's experts are divided among the ranks of a group."""
 
@@ -74,10 +69,11 @@ class Division:
     ) -> None:
         if combine not in ("sums", "rows"):
             raise ValueError(f"combine is {combine!r}, but must be 'sums' or 'rows'")
-        self._shared = _ranks[group] = _ranks.get(group) or _Shared(group)
-        self.transport = self._shared.transport
+        self.group = group
+        self.transport = Transport(group)
+        self._ranks = _ranks[group] = _ranks.get(group) or _core.Ranks(self.transport)
         counts = [] if load is None else [operator.index(count) for count in load]
-        self.parallelism = _core.Parallelism(self._shared.core, counts, combine == "rows")
+        self.parallelism = _core.Parallelism(self._ranks, counts, combine == "rows")
         self.names: list[str] = []  # Of the divided parameters.
         self._experts: list[list[int]] = []  # Of each rank.
 
@@ -89,32 +85,42 @@ class Division:
     def held(self) -> list[int]:
         return list(self._experts[self.transport.rank])
 
+    @property
+    def experts(self) -> int:
+        """Of all ranks."""
+        return sum(map(len, self._experts))
+
     def collect(self, purpose: str, text: str = "") -> list[str]:
         """Every rank's `text`. Fails if another rank has come for another purpose."""
-        return self._shared.core.collect(purpose, text)
+        return self._ranks.collect(purpose, text)
+
+    def numbers(self, purpose: str, number: float) -> list[float]:
+        """Every rank's `number`."""
+        return [float(text) for text in self.collect(purpose, repr(number))]
 
     def report(self, message: str) -> None:
         """Makes the other ranks' next call fail with `message`."""
-        self._shared.core.report(message)
+        self._ranks.report(message)
 
     def gather(self, name: str, part: Tensor) -> Tensor:
         """The experts of all ranks, in main memory."""
         self.collect(f"gathering {name} ({part.dtype})")
-        transport = self.transport
-        whole = part.new_empty((sum(map(len, self._experts)), *part.shape[1:]), device="cpu")
+        transport, part = self.transport, part.detach().as_subclass(Tensor)
+        whole = part.new_empty((self.experts, *part.shape[1:]), device="cpu")
         for rank, experts in enumerate(self._experts):
             own = rank == transport.rank
-            piece = part.detach() if own else part.new_empty((len(experts), *part.shape[1:]))
+            piece = part if own else part.new_empty((len(experts), *part.shape[1:]))
             piece = transport.reachable(piece.contiguous())
-            dist.broadcast(piece, dist.get_global_rank(transport.group, rank), transport.group)
+            dist.broadcast(piece, dist.get_global_rank(self.group, rank), self.group)
             whole[experts] = piece.cpu()
         return whole
 
     def select(self, name: str, whole: Tensor) -> Tensor:
         """This rank's experts."""
-        experts = sum(map(len, self._experts))
-        if whole.shape[:1] != (experts,):
-            raise ValueError(f"{name} is {list(whole.shape)}, but must hold all {experts} experts")
+        if whole.shape[:1] != (self.experts,):
+            raise ValueError(
+                f"{name} is {list(whole.shape)}, but must hold all {self.experts} experts"
+            )
         return whole[self.held]
 
     def __deepcopy__(self, memo: object) -> Self:

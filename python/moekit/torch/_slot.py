@@ -21,7 +21,7 @@ def format_of(tensor: Tensor) -> str:
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """In a type that the core reads."""
+    """In a type that the core takes for activations."""
     return tensor.float() if format_of(tensor) == "f16" else tensor
 
 
@@ -33,20 +33,22 @@ class Slot:
     transposed: bool = False  # [E, inputs, outputs]
     interleaved: bool = False  # Outputs alternate between gate and up.
 
-    def arranged(self, tensor: Tensor) -> Tensor:
-        """In the core's layout, which is a copy only if it must be."""
-        tensor = readable(tensor.detach())
-        if self.transposed:
-            tensor = tensor.mT
-        if self.interleaved:
-            tensor = tensor.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-        return tensor.contiguous()
+    def view(self, tensor: Tensor) -> Tensor:
+        """With the core's order of dimensions. Interleaved outputs are [2, half] there."""
+        tensor = tensor.mT if self.transposed else tensor
+        return tensor.unflatten(1, (-1, 2)).transpose(1, 2) if self.interleaved else tensor
 
     def to_core(self, tensor: Tensor) -> Any:
-        """The same in main memory, as a capsule."""
-        return to_dlpack(self.arranged(tensor).cpu())
+        """A capsule in main memory and in the core's layout. It is a copy only if it must be."""
+        tensor = self.view(readable(tensor.detach()))
+        return to_dlpack((tensor.flatten(1, 2) if self.interleaved else tensor).contiguous().cpu())
 
-    def from_core(self, tensor: Tensor) -> Tensor:
-        if self.interleaved:
-            tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-        return (tensor.mT if self.transposed else tensor).contiguous()
+    def suits(self, values: Tensor, dtype: torch.dtype) -> bool:
+        """Whether values in the core's layout can serve as the tensor."""
+        return values.dtype == dtype and not (self.transposed or self.interleaved)
+
+    def from_core(self, values: Tensor, tensor: Tensor) -> Tensor:
+        """Fills `tensor`, and returns it."""
+        view = self.view(tensor)
+        view.copy_(values.reshape(view.shape))
+        return tensor
