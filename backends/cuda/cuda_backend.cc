@@ -16,6 +16,7 @@
 #include "backends/cuda/kernels/gemm_setup.h"
 #include "backends/cuda/kernels/gpu_kernels.h"
 #include "backends/cuda/layout.h"
+#include "backends/cuda/link.h"
 #include "moe/base/status.h"
 #include "moe/plugin/backend.h"
 
@@ -77,7 +78,9 @@ void Multiply(Context& context, const Plan& plan, ConstTensor x, By by,
   }
   const ConstTensor inputs =
       FittedRows(context, plan, x, by, type, view.padded_cols);
-  MultiplyRows(context, plan, inputs, AsFloats(context, matrix), product);
+  WithFloats(context, plan, matrix, [&](const Plan& part, ConstTensor weights) {
+    MultiplyRows(context, part, inputs, weights, product);
+  });
   ApplyEpilogue(context, plan, Columns(product, 0, view.rows), epilogue);
 }
 
@@ -86,9 +89,9 @@ ConstTensor MultiplyBack(Context& context, const Plan& plan,
                          ConstTensor grad_outputs, const GpuMatrix& matrix) {
   const Tensor product = context.scratch().AllocateTensor(
       matrix.product_type(), plan.rows(), matrix.view().padded_cols);
-  const Arena::Scope scope(context.scratch());
-  MultiplyRowsBack(context, plan, grad_outputs, AsFloats(context, matrix),
-                   product);
+  WithFloats(context, plan, matrix, [&](const Plan& part, ConstTensor weights) {
+    MultiplyRowsBack(context, part, grad_outputs, weights, product);
+  });
   if (matrix.spec().format.rotated())
     RotateRows(context, Rotation::kBack, product, product);
   return Columns(product, 0, matrix.spec().cols());
@@ -221,4 +224,7 @@ class CudaBackend final : public Backend {
 MOE_REGISTER_BACKEND(CudaBackend, "cuda", "NVIDIA GPUs from Ampere on");
 
 }  // namespace
+
+void LinkBackend() {}
+
 }  // namespace moe::cuda

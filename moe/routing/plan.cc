@@ -63,8 +63,9 @@ struct Sorter {
   }
 
   Plan Sort(Context& context, Arena& keep) const {
-    // A few microseconds, and long beside the serial pass over the counts.
-    const int64_t shortest = std::max<int64_t>(2048, 8 * expert_count);
+    // Worth two rounds of the threads, and long beside the serial pass over the
+    // counts.
+    const int64_t shortest = std::max<int64_t>(4096, 8 * expert_count);
     const int64_t chunks = std::clamp<int64_t>(std::ssize(experts) / shortest,
                                                1, context.workers());
     return Sort(chunks, keep, context.scratch(), [&](const auto& body) {

@@ -330,13 +330,21 @@ TEST(Gate, BreaksTiesAndRanksSpecialValuesAsTheHostDoes) {
 
 TEST(Gate, TakesMoreExpertsThanTheGpuSortsThroughTheHost) {
   EXPECT_OK(MatchesReference(
-      NewLayer(R"({"d_model": 4, "experts": {"count": 2100, "hidden": 1}})"),
+      NewLayer(R"({"d_model": 4, "experts": {"count": 2100, "hidden": 1},
+                   "router": {"expert_scale": true}})"),
       Sample::Random(3, 4)));
+}
+
+TEST(Gate, ProjectsLongRowsWithEitherShapeOfTile) {
+  const MoELayer layer =
+      NewLayer(R"({"d_model": 520, "experts": {"count": 19, "hidden": 2}})");
+  for (const int64_t tokens : {1, 11, 130})
+    EXPECT_OK(MatchesReference(layer, Sample::Random(tokens, 520))) << tokens;
 }
 
 TEST(Backward, AddsToGradientsThatTheHostHasChanged) {
   for (const char* changes :
-       {"{}",
+       {"{}", R"({"experts": {"weights": "bf16"}})",  // The GEMM itself adds.
         R"({"experts": {"hidden": 5, "weights": "bf16", "bias": true}})"}) {
     const MoELayer layer = NewLayer(changes);
     Engine engine(layer, Sample::Random(600, kWidth));

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks and times the CUDA backend, in at most eight minutes.
+"""Checks and times the CUDA backend, in under ten minutes.
 
 The exit status is 0 if nothing failed, 1 if something did, and 77 if there is no GPU to use.
 """
@@ -8,11 +8,13 @@ import argparse
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +25,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 MOE, TESTS = str(HERE / "bin/moe"), str(HERE / "bin/gpu_test")
 PEERS = [sys.executable, str(HERE / "peers.py")]
-MOST_SECONDS = 480
+MOST_SECONDS = 600
 NO_GPU = 77
 
 
@@ -38,28 +40,41 @@ class Step:
     environment: dict[str, str] = field(default_factory=dict)
     lacks: str | None = None
     shows_output: bool = False
+    # A failure that prints this is the machine's, and counts as skipped.
+    refusal: str | None = None
 
 
 type Stage = tuple[int, list[Step]]  # A limit in seconds, and steps that share the GPU.
 
 PASSED_TESTS = r"\[  PASSED  \] [1-9]"
+AS_AMPERE = {"MOE_AMPERE_GEMM": "1"}
+
+
+def tests(pattern: str) -> list[str]:
+    return [TESTS, f"--gtest_filter={pattern}"]
 
 
 def sanitizer_steps() -> list[Step]:
     program = shutil.which("compute-sanitizer") or shutil.which(
         "compute-sanitizer", path="/usr/local/cuda/bin"
     )
-    command = [program or "", "--error-exitcode=1"]
+    memcheck = ["--tool=memcheck"]
+    # A report from inside CUTLASS would fail the step, and is not ours to fix.
+    racecheck = ["--tool=racecheck", "--kernel-name-exclude", "kns=cutlass"]
     return [
         Step(
-            f"{tool}{suffix}",
-            [[*command, f"--tool={tool}", TESTS, "--gtest_filter=Tour.*"]],
+            name,
+            [[program or "", "--error-exitcode=1", *options, *tests("Tour.*")]],
             PASSED_TESTS,
             environment,
             None if program else "compute-sanitizer",
+            refusal="Device not supported",
         )
-        for tool in ("memcheck", "racecheck")
-        for suffix, environment in (("", {}), (" with Ampere's GEMMs", {"MOE_AMPERE_GEMM": "1"}))
+        for name, options, environment in (
+            ("memcheck", memcheck, {}),
+            ("memcheck with Ampere's GEMMs", memcheck, AS_AMPERE),
+            ("racecheck", racecheck, {}),
+        )
     ]
 
 
@@ -68,37 +83,43 @@ def missing(*modules: str) -> str | None:
 
 
 def stages() -> list[Stage]:
+    """The most telling come first, and the timings have the GPU to themselves."""
     shards, compilers = 4, 8
-    tests = [
-        ["env", f"GTEST_SHARD_INDEX={shard}", TESTS, "--gtest_filter=-Memory.*"]
-        for shard in range(shards)
-    ]
+    smoke = [tests("Gemm.*:Formats.*:Tour.*")]
+    sharded = [["env", f"GTEST_SHARD_INDEX={i}", *tests("-Memory.*")] for i in range(shards)]
     compiling = [[*PEERS, "--compile-liger", str(i), str(compilers)] for i in range(compilers)]
     no_torch = missing("torch", "transformers")
-    shared = [
-        Step("matrix and device tests", tests, PASSED_TESTS, {"GTEST_TOTAL_SHARDS": str(shards)}),
-        *sanitizer_steps(),
-        Step("commands", [["bash", str(HERE / "tests/commands_test.sh"), MOE]], "All passed"),
-        Step("compiling Liger", compiling, "Compiled", lacks=no_torch or missing("liger_kernel")),
-    ]
+    no_liger = no_torch or missing("liger_kernel")
     pytest = [sys.executable, "-m", "pytest", "-pno:cacheprovider", str(HERE / "tests/test_gpu.py")]
-    bench = [MOE, "bench", f"--config={HERE / 'a.json'}", "--backend=cuda", "--weights=bf16"]
-    forward = [*bench, "--tokens=1,2,4,8,16,32,64,8192,32768"]
-    backward = [*bench, "--tokens=8192,32768", "--backward"]
-    # These need all the GPU's memory, or all its time.
+    bench = [MOE, "bench", f"--config={HERE / 'a.json'}", "--backend=cuda"]
+
+    def timing(name: str, weights: str, tokens: str, *flags: str) -> Step:
+        command = [*bench, f"--weights={weights}", f"--tokens={tokens}", *flags]
+        return Step(name, [command], tokens.rsplit(",")[-1], shows_output=True)
+
+    checks = [
+        Step("matrix and device tests", sharded, PASSED_TESTS, {"GTEST_TOTAL_SHARDS": str(shards)}),
+        Step("commands", [["bash", str(HERE / "tests/commands_test.sh"), MOE]], "All passed"),
+        Step("compiling Liger", compiling, "Compiled", lacks=no_liger),
+    ]
     return [
-        (150, shared),
-        (10, [Step("running out of memory", [[TESTS, "--gtest_filter=Memory.*"]], PASSED_TESTS)]),
+        (20, [Step("smoke test", smoke, PASSED_TESTS)]),
+        (20, [Step("smoke test with Ampere's GEMMs", smoke, PASSED_TESTS, AS_AMPERE)]),
+        (30, [timing("forward in bf16", "bf16", "1,2,4,8,16,32,64,256,8192,32768")]),
+        (40, [timing("forward in int4", "int4", "1,16,64,256,8192")]),
+        (25, [timing("forward and backward", "bf16", "8192,32768", "--backward")]),
+        (130, checks),
+        (10, [Step("running out of memory", [tests("Memory.*")], PASSED_TESTS)]),
         (75, [Step("Python tests", [pytest], r"\d+ passed", lacks=no_torch)]),
-        (30, [Step("ceilings and forward", [forward], "32768", shows_output=True)]),
-        (25, [Step("forward and backward", [backward], "32768", shows_output=True)]),
-        (165, [Step("peers and targets", [PEERS], "Targets", lacks=no_torch, shows_output=True)]),
+        (160, [Step("peers and targets", [PEERS], "Targets", lacks=no_torch, shows_output=True)]),
+        (60, sanitizer_steps()),
     ]
 
 
 class Runner:
-    def __init__(self, logs: Path, temporary: str) -> None:
-        self.logs = logs
+    def __init__(self, log: Path, temporary: str) -> None:
+        self.log = log
+        self.writing = threading.Lock()
         self.outcomes: Counter[str] = Counter()
         self.running: set[int] = set()
         self.environment = os.environ | {
@@ -115,8 +136,7 @@ class Runner:
 
     def execute(self, step: Step, index: int, seconds: int) -> tuple[str | None, str]:
         """What went wrong with one of the step's commands, if anything, and its output."""
-        log = self.logs / f"{re.sub(r'\W+', '-', step.name)}-{index}.log"
-        with log.open("w") as output:
+        with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
                 step.commands[index],
                 stdin=subprocess.DEVNULL,
@@ -125,17 +145,19 @@ class Runner:
                 env={**self.environment, **step.environment},
                 start_new_session=True,
             )
-        self.running.add(process.pid)
-        try:
-            problem = f"exit status {process.returncode}" if process.wait(seconds) else None
-        except subprocess.TimeoutExpired:
-            self.end(process.pid)
-            problem = f"not done in {seconds} s"
-        self.running.discard(process.pid)
-        text = log.read_text(errors="replace")
+            self.running.add(process.pid)
+            try:
+                problem = f"exit status {process.returncode}" if process.wait(seconds) else None
+            except subprocess.TimeoutExpired:
+                self.end(process.pid)
+                problem = f"not done in {seconds} s"
+            self.running.discard(process.pid)
+            output.seek(0)
+            text = output.read().decode(errors="replace")
+        self.write(f"-- {step.name}: {shlex.join(step.commands[index])}\n{text}")
         if problem is None and not re.search(step.proof, text):
             problem = "it did nothing"
-        return problem and f"{problem}; see {log}", text
+        return problem, text
 
     @staticmethod
     def end(group: int) -> None:
@@ -158,13 +180,21 @@ class Runner:
             if step.shows_output or problem:
                 print(text if step.shows_output else text[-2000:], flush=True)
         problems = [problem for problem, _ in results if problem]
+        if problems and step.refusal and all(step.refusal in text for _, text in results):
+            return self.report(step, "skipped", step.refusal)
         if problems:
             return self.report(step, "failed", ", ".join(problems))
         return self.report(step, "passed", f"{time.monotonic() - start:.0f} s")
 
     def report(self, step: Step, outcome: str, detail: str) -> None:
         self.outcomes[outcome] += 1
-        print(f"== {step.name}: {outcome} ({detail})", flush=True)
+        line = f"== {step.name}: {outcome} ({detail})"
+        self.write(line)
+        print(line, flush=True)
+
+    def write(self, text: str) -> None:
+        with self.writing, self.log.open("a") as log:
+            print(text, file=log)
 
     def run_stage(self, seconds: int, steps: list[Step]) -> None:
         with ThreadPoolExecutor(len(steps)) as pool:
@@ -182,9 +212,10 @@ class Runner:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=Path, default=Path("logs"), help="a folder for the logs")
+    parser.add_argument("--logs", type=Path, default=Path("logs"), help="a folder for run.log")
     logs = parser.parse_args().logs
     logs.mkdir(parents=True, exist_ok=True)
+    log = logs / "run.log"
     sys.path.insert(0, str(HERE / "site"))
     starts = [
         Step("the command starts", [[MOE, "list"]], r"\n *cuda "),
@@ -193,7 +224,7 @@ def main() -> int:
     planned, first_seconds = stages(), 10
     assert 2 * first_seconds + sum(seconds for seconds, _ in planned) < MOST_SECONDS
     with tempfile.TemporaryDirectory() as temporary:
-        runner = Runner(logs, temporary)
+        runner = Runner(log, temporary)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, runner.interrupt)
         runner.run_stage(first_seconds, starts)
@@ -202,7 +233,8 @@ def main() -> int:
             for step in steps:
                 step.lacks = step.lacks if has_gpu else "GPU"
             runner.run_stage(seconds, steps)
-    print(", ".join(f"{runner.outcomes[word]} {word}" for word in ("passed", "failed", "skipped")))
+    counts = (f"{runner.outcomes[word]} {word}" for word in ("passed", "failed", "skipped"))
+    print(f"{', '.join(counts)}; all output is in {log}")
     return 1 if runner.outcomes["failed"] else 0 if has_gpu else NO_GPU
 
 

@@ -1,5 +1,6 @@
 #include "backends/cuda/kernels/dequantize.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -53,20 +54,32 @@ __device__ void Butterflies(float* values, int count) {
 
 }  // namespace
 
-ConstTensor AsFloats(Context& context, const GpuMatrix& matrix) {
+void WithFloats(Context& context, const Plan& plan, const GpuMatrix& matrix,
+                absl::FunctionRef<void(const Plan&, ConstTensor)> body) {
+  // Their tiles are about enough to fill a GPU.
+  constexpr int64_t kGroupsAtOnce = 16;
   const MatrixView view = matrix.view();
   const Encoding encoding = matrix.encoding();
-  const int64_t rows = matrix.spec().groups() * view.padded_rows;
+  const int64_t groups = plan.groups();
   if (encoding == Encoding::kF32 || encoding == Encoding::kBF16) {
-    return {view.words, matrix.product_type(), rows, view.padded_cols,
-            view.padded_cols};
+    return body(plan,
+                {view.words, matrix.product_type(), groups * view.padded_rows,
+                 view.padded_cols, view.padded_cols});
   }
-  const Tensor floats = context.scratch().AllocateTensor(
-      matrix.product_type(), rows, view.padded_cols);
-  WithReader(encoding, [&]<typename Reader>(Reader) {
-    Decode<Reader>(context, view, floats);
-  });
-  return floats;
+  const Arena::Scope scope(context.scratch());
+  Tensor floats = context.scratch().AllocateTensor(
+      matrix.product_type(), std::min(groups, kGroupsAtOnce) * view.padded_rows,
+      view.padded_cols);
+  for (int64_t first = 0; first < groups; first += kGroupsAtOnce) {
+    const int64_t count = std::min(groups - first, kGroupsAtOnce);
+    MatrixView part = view;
+    part.words = view.Row(first, 0);
+    floats.rows = count * view.padded_rows;
+    WithReader(encoding, [&]<typename Reader>(Reader) {
+      Decode<Reader>(context, part, floats);
+    });
+    body(count == groups ? plan : plan.Groups(first, count), floats);
+  }
 }
 
 void RotateRows(Context& context, Rotation rotation, ConstTensor from,

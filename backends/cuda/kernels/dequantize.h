@@ -5,16 +5,20 @@
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "backends/cuda/gpu_matrix.h"
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
+#include "moe/routing/plan.h"
 
 namespace moe::cuda {
 
-// All the groups' padded rows and columns, in the matrix's product type: its
-// own memory if it can be, or else decoded into scratch memory. The values of a
-// rotated format stay rotated.
-ConstTensor AsFloats(Context& context, const GpuMatrix& matrix);
+// Calls body(part, weights) for parts of `plan` that cover its groups.
+// `weights` has those groups' padded rows and columns, in the matrix's product
+// type: its own memory if it can be, or else decoded into scratch memory, a few
+// groups at a time. The values of a rotated format stay rotated.
+void WithFloats(Context& context, const Plan& plan, const GpuMatrix& matrix,
+                absl::FunctionRef<void(const Plan&, ConstTensor)> body);
 
 enum class Rotation : uint8_t { kForward, kBack };
 

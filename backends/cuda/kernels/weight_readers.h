@@ -5,9 +5,11 @@
 #ifndef BACKENDS_CUDA_KERNELS_WEIGHT_READERS_H_
 #define BACKENDS_CUDA_KERNELS_WEIGHT_READERS_H_
 
+#include <cmath>
 #include <cstdint>
 
 #include "backends/cuda/gpu_matrix.h"
+#include "backends/cuda/kernels/strip_readers.h"
 #include "backends/cuda/kernels/vectors.h"
 #include "cuda_fp16.h"
 #include "moe/formats/block_layout.h"
@@ -74,44 +76,52 @@ struct F16Reader {
   }
 };
 
-struct Int4Table {
-  float values[Int4Layout::kEntries];
-};
-
-// NOLINTNEXTLINE(readability-identifier-naming): in the GPU's memory.
-__device__ const Int4Table kInt4Table = [] {
-  Int4Table table{};
-  for (int i = 0; i < Int4Layout::kEntries; ++i)
-    table.values[i] = Int4Layout::Value(i);
-  return table;
-}();
-
-struct Int4ByTable : OneScale {
-  __device__ static float Code(Block block, int i) {
-    return kInt4Table.values[Int4Layout::Entry(block, i)];
-  }
-};
-
-// Decodes runs of `kRun` weights, which divides the format's granule.
-template <typename Layout, int kRun = kVector>
-struct BlockReader {
+template <typename StripType>
+struct StripReader {
+  using Strip = StripType;
   static constexpr DType kProductType = DType::kBF16;
 
   __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
                                 int col) {
-    const BlockGeometry& geometry = matrix.geometry;
-    const auto length = static_cast<int>(geometry.block_weights);
-    const int index = col / length;
-    const int left = matrix.coded_cols - index * length;
-    const Block block = PartsOf(geometry, left < length ? left : length,
-                                row + int64_t{index} * matrix.block_words);
-    // Blocks are whole vectors. Saying so lets the shifts become constants.
-    const int first = (col - index * length) / kVector * kVector;
+    const Strip strip(matrix, row, col);
+    return Unpack(strip.Decode(strip.Fetch(0), col % kStrip)) * strip.factor();
+  }
+};
+
+template <typename Reader>
+inline constexpr bool kReadsStrips = requires { typename Reader::Strip; };
+
+// Fp8Layout with no branch. The code's bits, put in a float's place, are off by
+// the difference of the exponents' biases, even if they are subnormal.
+struct Fp8ByShifts : OneScale {
+  __device__ static float Code(Block block, int i) {
+    constexpr CodeOrder kOrder = kFp8Order;
+    const auto on_top = static_cast<int32_t>(
+        kOrder.ToPublished(block.codes[i / 4]) << (24 - 8 * (i % 4)));
+    const float factor = (~on_top & 0x7F000000) == 0 ? NAN : 0x1p120F;
+    return __uint_as_float(on_top >> 4 & 0x87F00000) * factor;
+  }
+};
+
+// For a format whose block is a scale and then any number of whole vectors. A
+// word holds `kRun` weights, and is the format's granule.
+template <typename Layout, int kRun>
+struct GroupReader {
+  static constexpr DType kProductType = DType::kBF16;
+
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    const auto length = static_cast<unsigned>(matrix.geometry.block_weights);
+    const unsigned index = static_cast<unsigned>(col) / length;
+    const uint32_t* block = row + index * matrix.block_words;
+    const uint32_t* codes = block + 1 + (col - index * length) / kRun;
     Vector v;
     MOE_UNROLL
     for (int i = 0; i < kVector; i += kRun) {
-      if (i == 0 || first + i < left)
-        DecodeRun<Layout, kRun>({}, block, first + i, v.values + i);
+      if (i > 0 && col + i >= matrix.coded_cols) continue;
+      // As a block of its own, so that the word is read once.
+      const uint32_t word = codes[i / kRun];
+      DecodeRun<Layout, kRun>({}, {block, nullptr, &word}, 0, v.values + i);
     }
     return v;
   }
@@ -134,15 +144,15 @@ template <typename Body>
 void WithReader(Encoding encoding, const Body& body) {
   switch (encoding) {
     case Encoding::kInt8:  // NOLINT(bugprone-branch-clone): types differ.
-      return body(BlockReader<Int8Layout>());
+      return body(StripReader<Int8Strip>());
     case Encoding::kInt4:
-      return body(BlockReader<Int4ByTable>());
+      return body(StripReader<Int4Strip>());
     case Encoding::kMxfp4:
-      return body(BlockReader<Mxfp4Layout>());
+      return body(StripReader<Mxfp4Strip>());
     case Encoding::kFp8:
-      return body(BlockReader<Fp8Layout, 4>());
+      return body(GroupReader<Fp8ByShifts, 4>());
     case Encoding::kInt4Grouped:
-      return body(BlockReader<Int4GroupedLayout>());
+      return body(GroupReader<Int4GroupedLayout, kVector>());
     case Encoding::kF32:
     case Encoding::kBF16:
     case Encoding::kF16:

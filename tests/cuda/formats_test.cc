@@ -1,0 +1,106 @@
+// The GPU's readers of quantised weights against each format's own decode.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/kernels/dequantize.h"
+#include "moe/device/transfer.h"
+#include "moe/formats/block_layout.h"
+#include "tests/cuda/device_values.h"
+#include "tests/kit/matchers.h"
+#include "tests/kit/trial.h"
+#include "tests/layer/reference.h"
+
+namespace moe::kit {
+namespace {
+
+// Two blocks, of which the last ends within its second strip.
+constexpr int64_t kCols = 512 + 192;
+constexpr int64_t kRows = 16;
+
+// Every code and table at random, and scales that are powers of two.
+template <typename Layout>
+void ExpectExactDecoding(const std::string& name) {
+  const auto backend = NewBackend({.type = "cuda"}).value();
+  Context host(1);
+  Context& context = host.On(backend->OpenDevice().value());
+  const Format format = Format::FromName(name).value();
+  ParameterSet parameters;
+  Parameter& matrix = *parameters.Add(backend->NewMatrix(
+      {.name = name, .shape = {1, kRows, kCols}, .format = format}));
+  parameters.PlaceOn(context.device());
+
+  std::vector<uint32_t> words(kRows * format.RowWords(kCols));
+  for (size_t i = 0; i < words.size(); ++i) words[i] = RandomKey(1).Bits(i);
+  std::vector<float> expected(kRows * kCols);
+  const BlockGeometry geometry = format.geometry();
+  uint32_t* next = words.data();
+  for (int64_t first = 0, count = 0; first < kRows * kCols; first += count) {
+    count = std::min(geometry.block_weights, kCols - first % kCols);
+    const auto [header, side, codes] = PartsOf(geometry, count, next);
+    if (header != side)
+      *header = std::bit_cast<uint32_t>(first % 3 ? 0.5F : -4.0F);
+    if (first == 0 && header == side) *side = 0x00FF01FE;  // MXFP4's extremes.
+    for (int i = 0; i < count; ++i)
+      DecodeRun<Layout, 1>({}, {header, side, codes}, i, &expected[first + i]);
+    next += geometry.Words(count);
+  }
+  ASSERT_OK(matrix.WriteEncoded(host, [&](RowRange range, uint32_t* to, int) {
+    const int64_t row_words = format.RowWords(kCols);
+    std::copy_n(&words[range.first * row_words], range.count * row_words, to);
+    return absl::OkStatus();
+  }));
+  std::vector<float> got(expected.size());
+  cuda::WithFloats(context, Plan::Dense(1, context.scratch()),
+                   cuda::GpuMatrix::Of(matrix),
+                   [&](const Plan&, ConstTensor weights) {
+                     CopyTensor(context, weights, {got.data(), kRows, kCols});
+                   });
+  for (size_t i = 0; i < got.size(); ++i) {
+    ASSERT_TRUE(got[i] == expected[i] ||
+                (std::isnan(got[i]) && std::isnan(expected[i])))
+        << name << ": weight " << i << " is " << got[i] << ", not "
+        << expected[i];
+  }
+}
+
+TEST(Formats, DecodeEveryCodeExactly) {
+  ExpectExactDecoding<Int8Layout>("int8");
+  ExpectExactDecoding<Int4Layout>("int4");
+  ExpectExactDecoding<Mxfp4Layout>("mxfp4");
+  ExpectExactDecoding<Fp8Layout>("fp8");
+  ExpectExactDecoding<Int4GroupedLayout>("int4_grouped");
+}
+
+MoELayer NewLayer(const std::string& format, const char* sizes) {
+  LayerConfig config =
+      ConfigWith(R"({"router": {"top_k": 2}, "backend": {"type": "cuda"}})",
+                 sizes)
+          .value();
+  config.experts.weights = Format::FromName(format).value();
+  return RandomLayer(config).value();
+}
+
+// Each warp gets several strips, and the last a part of one.
+TEST(Formats, MultiplyRowsOfSeveralBlocks) {
+  for (const char* format : {"int8", "int4", "mxfp4", "fp8", "int4_grouped"}) {
+    EXPECT_OK(MatchesReference(
+        NewLayer(format,
+                 R"({"d_model": 1212, "experts": {"count": 2, "hidden": 8}})"),
+        Sample::Random(2, 1212)))
+        << format;
+  }
+}
+
+TEST(Formats, AreDecodedAFewExpertsAtATime) {
+  const MoELayer layer = NewLayer(
+      "mxfp4", R"({"d_model": 24, "experts": {"count": 19, "hidden": 8}})");
+  EXPECT_OK(MatchesReference(layer, Sample::Random(160, 24)));
+}
+
+}  // namespace
+}  // namespace moe::kit
