@@ -202,8 +202,8 @@ def test_a_reference_pass_may_come_between_forward_and_backward():
 def test_packed_experts_refuse_adapters_and_writes():
     with pytest.raises(ValueError, match="has an adapter"):
         moekit.accelerate(adapted(tiny("qwen3_moe"), "down_proj"))
-    with pytest.raises(RuntimeError, match="cannot take an adapter"):
-        adapted(moekit.accelerate(tiny("qwen3_moe")), "gate_up_proj", "down_proj")(TOKENS)
+    with pytest.raises(ValueError, match="cannot take an adapter"):
+        adapted(moekit.accelerate(tiny("qwen3_moe")), "gate_up_proj", "down_proj")
     experts = experts_of(moekit.accelerate(tiny("qwen3_moe")))
     for write in (lambda w: w.mul_(2), lambda w: w.data[0].zero_()):
         with pytest.raises(RuntimeError, match="packed and frozen"):

@@ -28,6 +28,7 @@ def _check_options(options: Any, *_: object) -> None:
         )
 
 
+@register_module_module_registration_hook
 def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module) -> None:
     """Runs when DistributedDataParallel takes its model, before it copies rank 0's weights."""
     if not isinstance(wrapper, DistributedDataParallel) or name != "module":
@@ -53,9 +54,6 @@ def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module) -> None:
         layer._handle.engine.replicas = len(ranks)
     if divided:
         wrapper.register_forward_pre_hook(_check_options)
-
-
-register_module_module_registration_hook(_on_wrapping)
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:

@@ -14,9 +14,6 @@ from moekit.torch._slot import Slot, format_of, readable
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _KNOWN_FLAGS = (*_FLAGS, "has_post_expert_norm")
-ADAPTER_ADVICE = (
-    'merge the adapter first, or train it with experts_implementation="moekit" and no accelerate'
-)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -100,9 +97,6 @@ def recognise(experts: nn.Module) -> _Recognised:
 
 
 def _tensors(experts: nn.Module) -> tuple[Handle, list[Tensor]]:
-    for parametrized in experts._modules.get("parametrizations", {}).values():
-        if type(getattr(parametrized, "original", None)) is PackedTensor:
-            raise RuntimeError(f"packed experts cannot take an adapter: {ADAPTER_ADVICE}")
     if "_moekit" in experts.__dict__:
         known = experts._moekit
         tensors = [getattr(experts, attribute) for attribute in known.attributes]

@@ -11,9 +11,9 @@ from torch import nn
 
 from moekit import _core
 from moekit.torch import _packed
-from moekit.torch._experts import ADAPTER_ADVICE, is_experts, recognise, slots_of
+from moekit.torch._experts import is_experts, recognise, slots_of
 from moekit.torch._module import MoE
-from moekit.torch._packed import PackedEngine, PackedTensor
+from moekit.torch._packed import ADAPTER_ADVICE, PackedEngine, PackedTensor
 from moekit.torch._slot import format_of
 
 

@@ -44,7 +44,7 @@ class _Group(nn.Module):
         return self
 
     def forward(self, names: list[str]) -> list[Tensor]:
-        """Pruning and offloading supply a module's tensors when it is called."""
+        """Pruning, adapters and offloading supply a module's tensors when it is called."""
         return [getattr(self, name) for name in names]
 
 
@@ -209,7 +209,7 @@ class MoE(nn.Module):
             group: Any = self
             for name in path:
                 group = group._modules[name]
-            if group._forward_pre_hooks or "forward" in group.__dict__:
+            if type(group) is not _Group or group._forward_pre_hooks or "forward" in group.__dict__:
                 tensors += group(names)
                 continue
             parameters = group._parameters  # Several times as fast as getattr.

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils._pytree import tree_map_only
 
 from moekit import _core
@@ -15,6 +16,7 @@ from moekit.torch._engine import Engine, Gpu, Handle, attached, stream_of
 from moekit.torch._slot import FLOAT_FORMATS, Slot
 
 aten = torch.ops.aten
+ADAPTER_ADVICE = 'merge it first, or train it on unpacked experts (experts_implementation="moekit")'
 
 
 class PackedEngine(Engine):
@@ -199,6 +201,14 @@ def install(engine: PackedEngine, places: Sequence[tuple[nn.Module, str]]) -> No
     for module in {module for module, _ in places}:
         module.register_state_dict_post_hook(_unpack)
         module.register_load_state_dict_pre_hook(_never_assign)
+
+
+@register_module_module_registration_hook
+def _refuse_adapters(_: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Runs when a module is given a child, as PEFT's wrappers are."""
+    held = child._parameters.values() if child is not None and name == "base_layer" else ()
+    if PackedTensor in map(type, held):
+        raise ValueError(f"packed experts cannot take an adapter: {ADAPTER_ADVICE}")
 
 
 def _unpack(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
