@@ -4,6 +4,7 @@
 #ifndef PYTHON_BINDING_ARRAYS_H_
 #define PYTHON_BINDING_ARRAYS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -93,22 +94,18 @@ nb::capsule NewOwner(T* owner) {
 }
 
 template <typename T>
-nb::ndarray<nb::numpy> NewNumPy(std::vector<T> values,
-                                std::span<const int64_t> shape) {
-  const std::vector<size_t> sizes(shape.begin(), shape.end());
-  auto* owner = new std::vector<T>(std::move(values));
-  return {owner->data(),   sizes.size(), sizes.data(),
-          NewOwner(owner), nullptr,      nb::dtype<T>()};
-}
-
-// For large results, which threads can fill without one of them clearing it
-// first.
-template <typename T>
 nb::ndarray<nb::numpy> NewNumPy(Buffer values, std::span<const int64_t> shape) {
   const std::vector<size_t> sizes(shape.begin(), shape.end());
   auto* owner = new Buffer(std::move(values));
   return {owner->As<T>(),  sizes.size(), sizes.data(),
           NewOwner(owner), nullptr,      nb::dtype<T>()};
+}
+
+template <typename T>
+auto NewNumPy(const std::vector<T>& values, std::span<const int64_t> shape) {
+  Buffer copy(values.size() * sizeof(T));
+  std::ranges::copy(values, copy.As<T>());
+  return NewNumPy<T>(std::move(copy), shape);
 }
 
 // Memory for gradients, which it takes back when they die, and keeps as long as

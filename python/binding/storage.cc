@@ -193,17 +193,6 @@ void BindFiles(nb::class_<Layer>& layer) {
           nb::arg("parallelism") = nb::none(), WithoutLock())
       .def_static(
           "load_checkpoint",
-          [](const Path& path, int threads) {
-            if (threads < 0 || threads > kMostThreads)
-              Check(Invalid("threads is ", threads, ", but must be from 0 to ",
-                            kMostThreads));
-            Context context(threads);
-            return Layer(
-                Take(LoadCheckpoint(context, path, {.threads = threads})));
-          },
-          WithoutLock())
-      .def_static(
-          "load_checkpoint_on",
           [](const Path& path, const std::string& config) {
             const BackendConfig backend =
                 Take(LayerConfig::FromText(config)).backend;

@@ -44,10 +44,10 @@ struct Table {
   explicit Table(const Cache& cache, int64_t top_k)
       : table(cache.routing(), top_k), dropped(cache.dropped()) {}
 
-  auto ToPython() && {
+  auto ToPython() const {
     const int64_t shape[] = {std::ssize(table.ids) / table.width, table.width};
-    return std::tuple(NewNumPy(std::move(table.ids), shape),
-                      NewNumPy(std::move(table.weights), shape), dropped);
+    return std::tuple(NewNumPy(table.ids, shape),
+                      NewNumPy(table.weights, shape), dropped);
   }
 
   TopKTable table;

@@ -127,7 +127,7 @@ class MoELayer:
             path = Path(folder, "layer")
             path.write_bytes(content)
             if state["_configured"]:
-                core = _core.Layer.load_checkpoint_on(path, config)
+                core = _core.Layer.load_checkpoint(path, config)
             else:
                 core = _core.Layer.load(path, None, config)
         vars(self).update(state, _core=core)
@@ -159,7 +159,9 @@ class MoELayer:
     @classmethod
     def load_checkpoint(cls, path: PathLike, *, threads: int = 0) -> Self:
         """Resumes training exactly where `save_checkpoint` left it."""
-        core = _core.Layer.load_checkpoint(existing(path), threads)
+        config = json.loads(_core.Layer.stored_config(existing(path), None, None))
+        config["backend"]["threads"] = threads
+        core = _core.Layer.load_checkpoint(existing(path), to_text(config))
         return cls.__new__(cls)._adopt(core, configured=True)
 
     def save(self, path: PathLike) -> None:

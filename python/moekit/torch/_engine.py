@@ -9,7 +9,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import torch
@@ -218,7 +217,7 @@ class Handle:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         # The tensor describes an engine that needs no weights or ranks, for a graph that is saved.
-        fields = [engine.config, [astuple(slot) for slot in engine.slots], engine.load.choices]
+        fields = [engine.config, engine.slots, engine.load.choices]
         text = json.dumps(fields if type(engine) is Engine and engine.division is None else None)
         with torch.inference_mode(False):
             self.tensor = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")

@@ -3,8 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -56,8 +55,7 @@ def _check_per_token(x: Tensor, mask: Tensor | None, token_ids: Tensor | None) -
                 raise TypeError(f"{name} holds {tensor.dtype}, but must hold booleans or integers")
 
 
-@dataclass(frozen=True)
-class _Stored:
+class _Stored(NamedTuple):
     path: PathLike
     layer: int | None
 
@@ -367,7 +365,7 @@ class MoE(nn.Module):
         """The experts whose weights this rank's parameters hold, in their order."""
         if self._division is None:
             return list(range(self._handle.engine.config["experts"]["count"]))
-        return self._division.held
+        return list(self._division.held)
 
     @property
     def window_load(self) -> _core.Load:

@@ -74,21 +74,11 @@ class Division:
         self._ranks = _ranks[group] = _ranks.get(group) or _core.Ranks(self.transport)
         counts = [] if load is None else [operator.index(count) for count in load]
         self.parallelism = _core.Parallelism(self._ranks, counts, combine == "rows")
-        self.names: list[str] = []  # Of the divided parameters.
-        self._experts: list[list[int]] = []  # Of each rank.
 
     def describe(self, part: _core.Layer) -> None:
-        self.names = part.divided()
+        self.names = part.divided()  # Of the divided parameters.
         self._experts = [part.experts_of(rank) for rank in range(self.transport.ranks)]
-
-    @property
-    def held(self) -> list[int]:
-        return list(self._experts[self.transport.rank])
-
-    @property
-    def experts(self) -> int:
-        """Of all ranks."""
-        return sum(map(len, self._experts))
+        self.held, self.experts = self._experts[self.transport.rank], sum(map(len, self._experts))
 
     def collect(self, purpose: str, text: str = "") -> list[str]:
         """Every rank's `text`. Fails if another rank has come for another purpose."""

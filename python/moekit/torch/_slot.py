@@ -1,7 +1,6 @@
 """How tensors become the core's parameters."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +24,7 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.float() if format_of(tensor) == "f16" else tensor
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """A parameter of the core, and how its tensor is laid out."""
 
     name: str
