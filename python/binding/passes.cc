@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "moe/base/status.h"
+#include "moe/simd/rows.h"
 #include "nanobind/stl/array.h"
 #include "nanobind/stl/map.h"
 #include "nanobind/stl/optional.h"
@@ -105,14 +106,36 @@ auto InStep(Layer& self, const Loan& loan, const Body& body) {
   }
 }
 
+// On a GPU, the ids are int32 and the gates f32. Otherwise the ids are int64,
+// and both are converted here: PyTorch would take longer than a small pass.
+SlotRouting RoutingOf(const Call& call, const Array& ids, const Array& gates) {
+  const auto count = static_cast<int64_t>(ids.size());
+  const int64_t slots = ids.shape_ptr()[1];
+  if (call.queue() != nullptr) {
+    return {slots, std::span(static_cast<const int32_t*>(ids.data()), count),
+            std::span(static_cast<const float*>(gates.data()), count)};
+  }
+  const ConstTensor rows = ReadRows("the gates", Input(gates), call.scratch());
+  const auto experts = call.scratch().Allocate<int32_t>(count);
+  const auto weights = call.scratch().Allocate<float>(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t id = static_cast<const int64_t*>(
+        ids.data())[i / slots * ids.stride(0) + i % slots * ids.stride(1)];
+    experts[i] = static_cast<int32_t>(std::clamp<int64_t>(id, -1, INT32_MAX));
+    if (i % slots == 0)
+      ConvertRow(rows.type, rows.At(i / slots), DType::kF32, &weights[i],
+                 slots);
+  }
+  return {slots, experts, weights};
+}
+
 // With `ids` and `gates`, both [T, K], only the routed experts run. Returns the
 // auxiliary loss, if `losses` has the balance, sequence balance and z weights.
 // The load is added to `counts`, if that is given.
 double Forward(Layer& self, const Loan& loan, Tape& tape, const Array& x,
-               const Array& y, const Dense<const int32_t>& ids,
-               const Dense<const float>& gates, const Flat<uint8_t>& mask,
-               const Flat<int32_t>& token_ids, int64_t seed,
-               const std::optional<std::array<double, 3>>& losses,
+               const Array& y, const Array& ids, const Array& gates,
+               const Flat<uint8_t>& mask, const Flat<int32_t>& token_ids,
+               int64_t seed, const std::optional<std::array<double, 3>>& losses,
                const Dense<int64_t>& counts) {
   // In main memory, only the interpreter lock guards `counts`.
   std::vector<int64_t> load;
@@ -122,12 +145,10 @@ double Forward(Layer& self, const Loan& loan, Tape& tape, const Array& x,
     Cache* cache = cached ? &tape.ForForward(call) : nullptr;
     const Batch batch = WithSeed(call.BatchOf(Input(x), mask, token_ids), seed);
     const Tensor rows = WriteRows("y", Output(y));
-    Check(ids.is_valid() ? layer.RunExperts(call.context(), batch.x,
-                                            {ids.shape_ptr()[ids.ndim() - 1],
-                                             {ids.data(), ids.size()},
-                                             {gates.data(), gates.size()}},
-                                            rows, cache)
-                         : layer.Forward(call.context(), batch, rows, cache));
+    Check(ids.is_valid()
+              ? layer.RunExperts(call.context(), batch.x,
+                                 RoutingOf(call, ids, gates), rows, cache)
+              : layer.Forward(call.context(), batch, rows, cache));
     if (counts.is_valid()) {
       if (call.queue() == nullptr) load.resize(counts.size());
       Check(

@@ -56,23 +56,23 @@ struct Table {
 
 auto Route(Layer& self, const Input& x, const Flat<uint8_t>& mask,
            const Flat<int32_t>& token_ids, int64_t top_k, const Loan& loan) {
-  return [&] {
+  const Table table = [&] {
     const Call call(self, loan);
     Batch batch = call.BatchOf(x, mask, token_ids);
     batch.top_k = top_k;
     Cache cache(Cache::Keep::kRouting);
     Check(call.layer().Route(call.context(), batch, cache));
     return Table(cache, top_k > 0 ? top_k : call.layer().top_k());
-  }()
-             .ToPython();
+  }();
+  return table.ToPython();
 }
 
 auto LastRouting(Layer& self) {
-  return [&] {
+  const Table table = [&] {
     const Call call(self, Call::kRead);
     return Table(call.trainer().last_cache(), call.layer().top_k());
-  }()
-             .ToPython();
+  }();
+  return table.ToPython();
 }
 
 // Returns the auxiliary loss.

@@ -7,7 +7,7 @@ import json
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -88,6 +88,7 @@ class Engine:
         self.slots = tuple(slots)
         self.load = load
         self.division = division
+        self.parallelism = None if division is None else division.parallelism
         self.replicas = 1  # Under DistributedDataParallel, gradients are means over these.
         self._pool = _pools.setdefault((to_text(config), self.slots, division), _Pool())
         self._captured: list[Pass] = []  # Graphs refer to these.
@@ -95,10 +96,6 @@ class Engine:
     def __reduce__(self) -> Any:
         made_from = self.config, self.slots, self.load, self.division
         return Engine, made_from, {"replicas": self.replicas}
-
-    @property
-    def parallelism(self) -> _core.Parallelism | None:
-        return None if self.division is None else self.division.parallelism
 
     def tell_other_ranks(self, error: Exception) -> None:
         """For an error from outside the core. The others would wait for this rank."""
@@ -136,14 +133,16 @@ class Engine:
         gpu = _cuda.gpu_of(x)
         # A forward pass inside a backward pass is a recomputation, and was counted the first time.
         counted = (ids is not None or seed is not None) and torch._C._current_graph_task_id() == -1
-        export: Callable[[Tensor], Any] = to_dlpack if gpu is None else _export_rows
+        export = to_dlpack if gpu is None else _export_rows
         with stream_of(gpu) as stream:
             try:
                 y = torch.empty_like(x, memory_format=torch.contiguous_format)
                 routing = None, None
                 if ids is not None and gates is not None:
-                    narrow = ids.long().clamp(-1, self.load.choices).int()
-                    routing = export(narrow.contiguous()), export(gates.float().contiguous())
+                    ids = ids if ids.dtype == torch.int64 else ids.long()
+                    if gpu is not None:
+                        ids, gates = ids.clamp(-1, self.load.choices).int(), gates.float()
+                    routing = export(ids), export(gates)
                 arrays = export(x), export(y), *routing, *_per_token(mask, token_ids)
                 load = self.load.on(gpu)
                 loan = self._loan(tensors, stream)
@@ -173,7 +172,7 @@ class Engine:
     ) -> list[Tensor]:
         """Fills the last two, and returns the gradients of the tensors in `needs`."""
         gpu = _cuda.gpu_of(grad_y)
-        export: Callable[[Tensor], Any] = to_dlpack if gpu is None else _export_rows
+        export = to_dlpack if gpu is None else _export_rows
         trained = {self.slots[i]: tensor for i, tensor in enumerate(tensors) if needs[i]}
         grads = {
             slot: self._empty(t.mT.shape if slot.transposed else t.shape, torch.float32, t.device)
@@ -237,8 +236,7 @@ def engine_of(handle: Tensor) -> Engine:
         )
     config, slots, choices = fields
     engine = Engine(config, [Slot(*slot) for slot in slots], LoadCounter(choices), None)
-    attach(engine, handle)
-    return engine
+    return attached(attach(engine, handle))
 
 
 def _export_rows(tensor: Tensor) -> Any:

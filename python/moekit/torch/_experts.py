@@ -57,8 +57,8 @@ class _Recognised(NamedTuple):
 
 def _settings(experts: nn.Module, names: list[str], down: Tensor) -> tuple[Any, ...]:
     gate = experts.__dict__.get("_apply_gate", type(experts)._apply_gate)
-    functions = getattr(experts, "act_fn", None), gate
-    return tuple(down.shape), *functions, *[getattr(experts, name, None) for name in names]
+    functions = experts._modules.get("act_fn"), experts.__dict__.get("act_fn"), gate
+    return tuple(down.shape), *functions, *map(experts.__dict__.get, names)
 
 
 def recognise(experts: nn.Module) -> _Recognised:
@@ -99,7 +99,8 @@ def recognise(experts: nn.Module) -> _Recognised:
 def _tensors(experts: nn.Module) -> tuple[Handle, list[Tensor]]:
     if "_moekit" in experts.__dict__:
         known = experts._moekit
-        tensors = [getattr(experts, attribute) for attribute in known.attributes]
+        held = experts._parameters  # Several times as fast as getattr.
+        tensors = [held[a] if a in held else getattr(experts, a) for a in known.attributes]
         if known.settings == _settings(experts, known.names, tensors[0]):
             return known.handle, tensors
     # Looked up here, since merely importing the compiler takes seconds.
@@ -109,14 +110,15 @@ def _tensors(experts: nn.Module) -> tuple[Handle, list[Tensor]]:
 
 
 def _run(experts: nn.Module, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-    if ids.ndim != 2 or ids.shape != gates.shape or ids.is_floating_point():
+    if ids.ndim != 2 or ids.shape != gates.shape or ids.dtype.is_floating_point:
         raise ValueError("the experts' ids, which are integers, and weights must both be [T, K]")
     if not ids.device == gates.device == x.device:
         raise ValueError(f"the experts' ids and weights must be on {x.device}, like their input")
     handle, tensors = _tensors(experts)
-    weights = "bf16" if _ops.autocast_type(x) == torch.bfloat16 else format_of(tensors[0])
-    batch = Batch(readable(x), gates, ids)
+    batch, weights = Batch(readable(x), readable(gates), ids), "packed"
     engine, tensors = _ops.admit(handle.tensor, tensors, batch)
+    if tensors:
+        weights = "bf16" if _ops.autocast_type(x) == torch.bfloat16 else format_of(tensors[0])
     y, _ = _ops.run(engine, weights, tensors, batch)
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
@@ -125,7 +127,7 @@ def experts_forward(
     self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """`experts_implementation="moekit"`."""
-    if not getattr(self, "has_post_expert_norm", False):
+    if not self.__dict__.get("has_post_expert_norm"):
         return _run(self, hidden_states, top_k_index, top_k_weights)
     # The norm comes before the weighted sum, so each choice runs as a token of its own.
     ids, gates = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)

@@ -47,14 +47,6 @@ class _Group(nn.Module):
         return [getattr(self, name) for name in names]
 
 
-def _check_per_token(x: Tensor, mask: Tensor | None, token_ids: Tensor | None) -> None:
-    for name, tensor in ("mask", mask), ("token_ids", token_ids):
-        if tensor is not None:
-            check_per_token(name, tuple(tensor.shape), tuple(x.shape))
-            if tensor.is_floating_point():  # A mask may be additive, with 0 for a token.
-                raise TypeError(f"{name} holds {tensor.dtype}, but must hold booleans or integers")
-
-
 class _Stored(NamedTuple):
     path: PathLike
     layer: int | None
@@ -137,6 +129,7 @@ class MoE(nn.Module):
         if process_group is None and (expert_load is not None or combine != "sums"):
             raise ValueError("expert_load and combine need a process_group")
         division = None if process_group is None else Division(process_group, expert_load, combine)
+        self._division = division
         source, settings = _source(config, division)
         if not (frozen or isinstance(config, Mapping | str | os.PathLike)):
             settings = _unquantized(settings)
@@ -176,10 +169,6 @@ class MoE(nn.Module):
     ) -> Self:
         """One layer of a folder, a file or a Hub name. A rank reads only its own experts."""
         return cls(_Stored(find_model(model, revision, layer), layer), **options)
-
-    @property
-    def _division(self) -> Division | None:
-        return self._handle.engine.division
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_replicas": None}
@@ -223,8 +212,11 @@ class MoE(nn.Module):
         self, x: Tensor, mask: Tensor | None, token_ids: Tensor | None, seed: Tensor | None
     ) -> tuple[Tensor, str, list[Tensor], Batch]:
         """The arguments of `_ops.run`, for an `x` that is in autocast's type."""
-        if mask is not None or token_ids is not None:
-            _check_per_token(x, mask, token_ids)
+        for name, tensor in ("mask", mask), ("token_ids", token_ids):
+            if tensor is not None:
+                check_per_token(name, tuple(tensor.shape), tuple(x.shape))
+                if tensor.is_floating_point():  # A mask may be additive, with 0 for a token.
+                    raise TypeError(f"{name} holds {tensor.dtype}, not booleans or integers")
         batch = Batch(readable(x), None, None, mask, token_ids, seed)
         tensors = self._tensors()
         weights = self._format(tensors, x.dtype == torch.bfloat16 == _ops.autocast_type(x))

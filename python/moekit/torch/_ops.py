@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from moekit.torch._engine import Batch, Losses, attach, attached, engine_of
@@ -33,10 +34,11 @@ def autocast_type(x: Tensor) -> torch.dtype | None:
 
 def admit(handle: Tensor, tensors: list[Tensor], batch: Batch) -> tuple[Tensor, list[Tensor]]:
     """Refuses what no pass can take. Returns the engine to run, and the tensors that it borrows."""
-    if torch._C._are_functorch_transforms_active() or (
-        forward_ad._current_level >= 0
-        and any(t is not None and _has_tangent(t) for t in (batch.x, batch.gates, *tensors))
-    ):
+    dual = forward_ad._current_level >= 0 and any(
+        t is not None and type(t) is not PackedTensor and forward_ad.unpack_dual(t)[1] is not None
+        for t in (batch.x, batch.gates, *tensors)
+    )
+    if dual or torch._C._are_functorch_transforms_active():
         raise NotImplementedError(
             "moekit has no forward-mode derivatives, and does not run under the transforms of "
             "torch.func: use backward() or torch.autograd.grad"
@@ -60,10 +62,6 @@ def admit(handle: Tensor, tensors: list[Tensor], batch: Batch) -> tuple[Tensor, 
     return tensors[0].handle, []
 
 
-def _has_tangent(tensor: Tensor) -> bool:
-    return type(tensor) is not PackedTensor and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def _packed_together(tensors: list[Any]) -> bool:
     engine = tensors[0].engine
     return all(t.position == i and t.engine is engine for i, t in enumerate(tensors))
@@ -76,18 +74,13 @@ def run(
     x, gates = batch.x, batch.gates
     inputs = (x, *tensors) if gates is None else (x, gates, batch.ids, *tensors)
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    if keep or _is_observed(inputs):
+    # A tracer, a mode or a kind of tensor must see the operator.
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    if keep or traced or not _PLAIN.issuperset(map(type, inputs)) or has_torch_function(inputs):
         y, loss, _ = _forward_op(tensors, *batch, handle, weights, losses, keep)
         return y, loss
     # The dispatcher would take longer than the rest of our Python.
     return attached(handle).forward(weights, tensors, batch, losses, False)[:2]
-
-
-def _is_observed(inputs: tuple[Any, ...]) -> bool:
-    """Whether a tracer, a mode or a kind of tensor must see the operator."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode():
-        return True
-    return not _PLAIN.issuperset(map(type, inputs)) or torch.overrides.has_torch_function(inputs)
 
 
 @torch.library.custom_op("moekit::forward", **_OPTIONS)

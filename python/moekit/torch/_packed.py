@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moekit import _core
 from moekit.torch import _cuda
@@ -93,6 +93,7 @@ class PackedTensor(Tensor):
     """Has a tensor's shape, type and device, and no memory. Reading it unpacks it."""
 
     handle: Tensor
+    engine: PackedEngine
     position: int  # Among the engine's slots.
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -106,12 +107,8 @@ class PackedTensor(Tensor):
         tensor = Tensor._make_wrapper_subclass(
             cls, shape, dtype=dtype, device=device, storage_size=0
         )
-        tensor.handle, tensor.position = handle, position
+        tensor.handle, tensor.engine, tensor.position = handle, attached(handle), position
         return tensor
-
-    @property
-    def engine(self) -> PackedEngine:
-        return attached(self.handle)
 
     def unpacked(self) -> Tensor:
         slot = self.engine.slots[self.position]
@@ -138,7 +135,8 @@ class PackedTensor(Tensor):
             return first
         if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:  # In inference mode.
             return parts
-        if func.is_view or (func._schema.is_mutable and _holds_packed(first, kwargs)):
+        written = tree_leaves((first, kwargs.get("out"))) if func._schema.is_mutable else ()
+        if func.is_view or cls in map(type, written):
             raise RuntimeError(
                 f"moekit has packed and frozen these weights, so {func} cannot change or view "
                 "them: read them with .clone(), replace them with load_state_dict, and give them "
@@ -177,11 +175,6 @@ class PackedTensor(Tensor):
 
     def __repr__(self) -> str:
         return f"PackedTensor({list(self.shape)}, dtype={self.dtype}, device={self.device})"
-
-
-def _holds_packed(first: Any, kwargs: dict[str, Any]) -> bool:
-    written = [*first] if isinstance(first, list) else [first, kwargs.get("out")]
-    return any(isinstance(tensor, PackedTensor) for tensor in written)
 
 
 def _stand_in(
