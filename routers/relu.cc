@@ -12,6 +12,7 @@
 #include <numeric>
 #include <span>
 
+#include "moe/base/status.h"
 #include "moe/plugin/router.h"
 
 namespace moe {
@@ -34,6 +35,10 @@ class Relu final : public WeighingRouter {
 
   absl::Status Select(Context& context, const RouterInput& input,
                       Selection& selection) const override {
+    if (input.top_k != target_) {
+      return Invalid("the batch's top_k is ", input.top_k,
+                     ", but only training changes how many experts it takes");
+    }
     input.ForEachToken(context, [&](int64_t token, std::span<float>) {
       for (int32_t expert = 0; expert < input.experts(); ++expert) {
         // Written so that NaN is chosen, and stays visible.

@@ -112,13 +112,16 @@ void AddGradients(Context& context, const Plan& plan, const Linear& linear,
   inputs = FittedRows(context, plan, inputs, by, grad_outputs.type,
                       RoundUp(spec.cols(), kVector));
   const Gradients::Sink sink = gradients.Open(*linear.weight, Side::kDevice);
+  const int64_t rows = spec.groups() * spec.rows();
+  const Tensor values = sink.rounded != nullptr
+                            ? Tensor(sink.rounded, rows, spec.cols())
+                            : Tensor(sink.values, rows, spec.cols());
   try {
     SumOuterProducts(context, plan, grad_outputs, inputs,
-                     {sink.values, spec.rows(), spec.cols(), sink.overwrite});
+                     {values, sink.overwrite});
   } catch (const DeviceFailure&) {
     // Memory ran out first, and the next pass will add to this gradient.
-    if (sink.overwrite)
-      context.stream()->FillWithZeros({sink.values, 1, spec.size()});
+    if (sink.overwrite) context.stream()->FillWithZeros(values);
     throw;
   }
 }

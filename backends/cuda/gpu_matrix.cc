@@ -98,8 +98,13 @@ absl::Status GpuMatrix::Adopt(Context& context, const ArrayView& values) {
     borrowed_ = static_cast<uint32_t*>(const_cast<void*>(values.data));
     return absl::OkStatus();
   }
-  side.scratch().set_capturing(side.Capturing());
-  borrowed_ = side.scratch().Allocate<uint32_t>(DeviceWords()).data();
+  if (Arena& scratch = side.scratch(); scratch.in_scope()) {
+    scratch.set_capturing(side.Capturing());
+    borrowed_ = scratch.Allocate<uint32_t>(DeviceWords()).data();
+  } else {
+    if (words_.bytes() == 0) words_ = Buffer(DeviceWords() * kWord, device());
+    borrowed_ = nullptr;
+  }
   CopyToMatrix(side, values, *this);
   return absl::OkStatus();
 }

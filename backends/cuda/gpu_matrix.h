@@ -76,7 +76,7 @@ class GpuMatrix final : public Parameter {
  private:
   absl::Status Store(Context& context, EncodedRows source) override;
   // Values in the GPU's memory that have another layout, or another type, are
-  // copied to the scratch memory of the context's side on that GPU.
+  // copied there: to the context's scratch if the caller holds a scope on it.
   absl::Status Adopt(Context& context, const ArrayView& values) override;
   absl::Status AdoptThroughHost(Context& context, const ArrayView& values);
 

@@ -20,10 +20,15 @@ class Arena {
   // Gives back, when it ends, all that was allocated during its life.
   class Scope {
    public:
-    explicit Scope(Arena& arena) : arena_(arena), mark_(arena.used_) {}
+    explicit Scope(Arena& arena) : arena_(arena), mark_(arena.used_) {
+      ++arena_.scopes_;
+    }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope() { arena_.Rewind(mark_); }
+    ~Scope() {
+      --arena_.scopes_;
+      arena_.Rewind(mark_);
+    }
 
    private:
     Arena& arena_;
@@ -52,6 +57,9 @@ class Arena {
   // any time, so the memory that it gets is not freed before the arena ends.
   void set_capturing(bool capturing) { capturing_ = capturing; }
 
+  // Whether a Scope will give back what is allocated now.
+  bool in_scope() const { return scopes_ > 0; }
+
   // The most that was ever in use at once.
   int64_t peak_bytes() const { return peak_; }
 
@@ -68,6 +76,7 @@ class Arena {
 
   Device* device_ = nullptr;
   bool capturing_ = false;
+  int scopes_ = 0;
   std::vector<Buffer> retired_;
   Block main_;
   // What did not fit. `main_` grows to hold it when the arena is next empty.

@@ -117,7 +117,4 @@ void DeviceKernels::CountLoad(Context& context, std::span<const int32_t> ids,
   trip.Out(new_total, std::span(total, 1));
 }
 
-void DeviceKernels::Assign(Context&, ConstTensor, Parameter&) const {}
-bool DeviceKernels::Lend(ConstTensor, Parameter&) const { return false; }
-
 }  // namespace moe

@@ -86,15 +86,6 @@ class DeviceKernels {
                          int64_t tokens, std::span<int64_t> counts,
                          int64_t* total) const;
 
-  // The next two give new values to a parameter of f32, bf16 or f16 that lives
-  // on the device. `values` has all its groups' rows in turn. Only the first
-  // write counts in its version: the caller answers for passes under way.
-  virtual void Assign(Context& context, ConstTensor values,
-                      Parameter& parameter) const;
-  // Until its next write, the parameter is the memory of `values`. Returns
-  // false, and does nothing, unless that has the parameter's own layout.
-  virtual bool Lend(ConstTensor values, Parameter& parameter) const;
-
   // The next two are for a parameter that lives on this side, and f32 arrays
   // in its row-major shape.
   virtual void Widen(Context& context, const Parameter& parameter,

@@ -151,7 +151,7 @@ class MoELayer {
   const Partition* partition() const { return parameters_.partition(); }
   // E: what the router chooses among, identity experts included.
   int64_t routing_choices() const { return config_.routing_choices(); }
-  int64_t routed_experts() const { return config_.routing_choices(); }
+  int64_t routed_experts() const { return config_.experts.count; }
   int64_t shared_experts() const { return config_.shared_experts.count; }
   int64_t top_k() const { return config_.router.top_k; }
 

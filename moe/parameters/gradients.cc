@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "moe/base/status.h"
 
 namespace moe {
 
@@ -27,6 +28,25 @@ void Gradients::Track(const Parameter& parameter, float* memory) {
                                 parameter.device(), memory)});
 }
 
+absl::Status Gradients::TrackRounded(const Parameter& parameter,
+                                     BFloat16* memory) {
+  return CatchFailures([&] {
+    if (!parameter.LivesOnDevice() || !parameter.spec().per_expert ||
+        !parameter.device()->Holds(memory)) {
+      return Invalid("the gradient of ", parameter.spec().name,
+                     " must be f32: bf16 is for the routed experts' matrices, "
+                     "in the memory of their device");
+    }
+    Track(parameter);
+    entries_.back().rounded = memory;
+    return absl::OkStatus();
+  });
+}
+
+Gradients::Entry& Gradients::EntryOf(const Parameter& parameter) {
+  return *std::ranges::find(entries_, &parameter, &Entry::parameter);
+}
+
 bool Gradients::Tracks(const Parameter* parameter) const {
   return std::ranges::find(entries_, parameter, &Entry::parameter) !=
          entries_.end();
@@ -37,7 +57,7 @@ void Gradients::Zero() {
 }
 
 std::span<float> Gradients::Of(const Parameter& parameter) {
-  if (!Tracks(&parameter)) return {};
+  if (!Tracks(&parameter) || EntryOf(parameter).rounded != nullptr) return {};
   const Sink sink = Open(parameter);
   const std::span<float> values(sink.values, parameter.spec().size());
   if (sink.overwrite) std::ranges::fill(values, 0.0F);
@@ -49,12 +69,19 @@ std::span<float> Gradients::Of(const Parameter& parameter,
   if (context.device() == nullptr || !Tracks(&parameter)) return Of(parameter);
   const Sink sink = Open(parameter, Side::kDevice);
   const int64_t size = parameter.spec().size();
+  if (sink.rounded != nullptr) {
+    if (sink.overwrite)
+      context.stream()->FillWithZeros({sink.rounded, 1, size});
+    return {};
+  }
   if (sink.overwrite) context.stream()->FillWithZeros({sink.values, 1, size});
   return {sink.values, static_cast<size_t>(size)};
 }
 
 Gradients::Sink Gradients::Open(const Parameter& parameter, Side side) {
-  Entry& entry = *std::ranges::find(entries_, &parameter, &Entry::parameter);
+  Entry& entry = EntryOf(parameter);
+  if (entry.rounded != nullptr)
+    return {nullptr, std::exchange(entry.zero, false), entry.rounded};
   void* values = entry.values->On(
       side, entry.zero ? Mirror::Use::kOverwrite : Mirror::Use::kUpdate);
   return {static_cast<float*>(values), std::exchange(entry.zero, false)};
@@ -62,7 +89,8 @@ Gradients::Sink Gradients::Open(const Parameter& parameter, Side side) {
 
 absl::Status Gradients::CheckCapturable() const {
   for (const Entry& entry : entries_) {
-    if (entry.values->Borrows(Side::kDevice)) continue;
+    if (entry.rounded != nullptr || entry.values->Borrows(Side::kDevice))
+      continue;
     return absl::FailedPreconditionError(
         absl::StrCat("to capture a backward pass in a graph, give "
                      "Gradients::Track device memory for ",

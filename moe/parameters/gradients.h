@@ -26,6 +26,7 @@ class Gradients {
     float* values;
     // The memory holds nothing yet, and every element must be written.
     bool overwrite;
+    BFloat16* rounded = nullptr;  // In place of `values`, after TrackRounded.
   };
 
   // Tracks nothing: backward then computes only the input's gradient.
@@ -37,6 +38,11 @@ class Gradients {
   // has spec().size() elements and outlives its use here. It may be main
   // memory, or that of the layer's device.
   void Track(const Parameter& parameter, float* memory = nullptr);
+
+  // The same for a matrix of the routed experts on a device, whose gradient is
+  // rounded to bf16 as it is stored in `memory`, on that device. That saves the
+  // f32 copy. Of() then clears it if no pass has, but returns nothing.
+  absl::Status TrackRounded(const Parameter& parameter, BFloat16* memory);
 
   // Null is never tracked.
   bool Tracks(const Parameter* parameter) const;
@@ -65,7 +71,10 @@ class Gradients {
     const Parameter* parameter;
     std::unique_ptr<Mirror> values;
     bool zero = true;
+    BFloat16* rounded = nullptr;
   };
+
+  Entry& EntryOf(const Parameter& parameter);
 
   std::vector<Entry> entries_;
 };

@@ -201,6 +201,15 @@ void AdamW::InheritState(AdamW previous) {
   }
 }
 
+Gradients& AdamW::gradients() {
+  if (gradient_scale_ == 1) return gradients_;
+  const auto scale = static_cast<float>(std::exchange(gradient_scale_, 1));
+  for (const AdamWState& state : states_) {
+    for (float& value : gradients_.Of(state.parameter())) value *= scale;
+  }
+  return gradients_;
+}
+
 void AdamW::ZeroGradients() {
   gradients_.Zero();
   gradient_scale_ = 1;
@@ -257,7 +266,10 @@ absl::Status AdamW::Prepare(Context& context, const AdamWOptions& options) {
             absl::StrCat(state.parameter().spec().name, " has no values"));
       }
       MOE_RETURN_IF_ERROR(state.Prepare(context));
-      GradientOf(state, context);
+      if (GradientOf(state, context).empty()) {
+        return Invalid("AdamW needs the gradient of ",
+                       state.parameter().spec().name, " in f32");
+      }
     }
     return absl::OkStatus();
   });

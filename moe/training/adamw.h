@@ -104,7 +104,7 @@ class AdamW {
   void InheritState(AdamW previous);
 
   // For backward passes to add to.
-  Gradients& gradients() { return gradients_; }
+  Gradients& gradients();
   // Takes no time.
   void ZeroGradients();
 
@@ -116,8 +116,8 @@ class AdamW {
   // counts the other ranks' experts, if any, so all ranks call it. A sum that
   // is not finite is an OutOfRange error, which names a parameter.
   absl::StatusOr<double> SquaredGradientNorm(Context& context);
-  // Multiplies the gradients as the next step reads them, which saves a pass.
-  // Call it after the last backward.
+  // Multiplies the gradients. To save a pass, that is left to the next step,
+  // unless gradients() comes first.
   void ScaleGradients(double factor) { gradient_scale_ *= factor; }
 
   // An error if main memory has no room for the state that is yet to be made.

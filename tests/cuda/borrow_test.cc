@@ -65,11 +65,11 @@ TEST(Tour, OfBorrowingWithAnyStrides) {
     for (const char* format : {"f32", "bf16", "f16", "mxfp4"}) {
       const MoELayer owner = RandomLayer(Config(format, changes)).value();
       MoELayer borrower = MoELayer::CreateEmpty(owner.config()).value();
-      Context context(1);
       std::list<Scattered> lent;
       for (int64_t i = 0; i < owner.parameters().size(); ++i) {
         const Parameter& own = owner.parameters()[i];
         Parameter& parameter = borrower.parameters()[i];
+        Context context(1);  // With no scope, a copy does not depend on it.
         ASSERT_OK(parameter.Borrow(context, lent.emplace_back(own).view));
         EXPECT_EQ(parameter.ToFloats(), own.ToFloats()) << own.spec().name;
         EXPECT_EQ(parameter.version(), 0);

@@ -361,6 +361,37 @@ TEST(Backward, AddsToGradientsThatTheHostHasChanged) {
   }
 }
 
+TEST(Backward, RoundsTheExpertsGradientsAsItStoresThem) {
+  // The GEMM stores the first. The others go by way of f32.
+  for (const char* changes :
+       {R"({"experts": {"weights": "bf16"}})", "{}",
+        R"({"experts": {"hidden": 5, "weights": "bf16"}})"}) {
+    const MoELayer layer = NewLayer(changes);
+    const Sample sample = Sample::Random(3, kWidth);  // Some experts are idle.
+    std::vector<float> expected =
+        RunBothPasses(layer, sample)->gradients["experts.down"];
+    const DeviceValues<BFloat16> rounded(
+        std::vector(expected.size(), hwy::BF16FromF32(NAN)));
+    Engine engine(layer, sample);
+    EXPECT_REFUSED(
+        engine.gradients.TrackRounded(
+            **layer.parameters().Find("router.weight"), rounded.span().data()),
+        "router.weight must be f32");
+    ASSERT_OK(engine.gradients.TrackRounded(
+        **layer.parameters().Find("experts.down"), rounded.span().data()));
+    for (const double tolerance : {0.0, 0x1p-7}) {  // The second pass adds.
+      engine.BothPasses();
+      std::vector<float> got;
+      for (const BFloat16 value : rounded.Get())
+        got.push_back(hwy::F32FromBF16(value));
+      for (float& value : expected)
+        value = tolerance > 0 ? 2 * value
+                              : hwy::F32FromBF16(hwy::BF16FromF32(value));
+      EXPECT_OK(Compare(changes, got, expected, tolerance));
+    }
+  }
+}
+
 TEST(Memory, RunningOutIsAStatusThatLeavesTheLayerUsable) {
   const MoELayer layer = NewLayer(R"({"experts": {"hidden": 4096}})");
   const Sample sample = Sample::Random(2, kWidth);

@@ -62,7 +62,7 @@ std::vector<float> SmallIntegers(int64_t count, RandomKey key) {
 
 struct Problem {
   Problem(Product product, bool accumulates, int rows) {
-    const bool of_weights = product == Product::kWeightGradient;
+    const bool of_weights = IsWeightGradient(product);
     const int m = of_weights ? kNarrow : rows;
     const int k = of_weights ? rows : kNarrow;
     size = {rows == 0 ? 0 : m, kWide, k};
@@ -138,8 +138,9 @@ TEST(Gemm, IsExactOverManyTilesAndRaggedGroups) {
   Context& context =
       host.On(NewBackend({.type = "cuda"}).value()->OpenDevice().value());
   for (const DType type : {DType::kBF16, DType::kF32}) {
-    for (const Product product : {Product::kForward, Product::kInputGradient,
-                                  Product::kWeightGradient}) {
+    for (const Product product :
+         {Product::kForward, Product::kInputGradient, Product::kWeightGradient,
+          Product::kRoundedWeightGradient}) {
       ExpectExact(context, product, type, false);
     }
     ExpectExact(context, Product::kWeightGradient, type, true);

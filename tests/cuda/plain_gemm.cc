@@ -51,15 +51,16 @@ void RunGroup(const GroupedGemm& gemm, int group) {
   const auto [m, n, k] = gemm.sizes[group];
   if (m == 0) return;
   Require(m > 0 && n > 0 && k > 0, "a GEMM has an empty side");
-  const bool of_weights = gemm.product == Product::kWeightGradient;
-  Require(of_weights || !gemm.accumulates,
-          "only a weight gradient accumulates");
+  const bool of_weights = IsWeightGradient(gemm.product);
+  const bool in_f32 = gemm.product == Product::kWeightGradient;
+  Require(in_f32 || !gemm.accumulates,
+          "only an f32 weight gradient accumulates");
   const std::vector<float> a =
       Read(gemm.a[group], gemm.type, gemm.a_strides[group], m, k, of_weights);
   const std::vector<float> b =
       Read(gemm.b[group], gemm.type, gemm.b_strides[group], n, k,
            gemm.product != Product::kForward);
-  const Tensor d(gemm.d[group], of_weights ? DType::kF32 : gemm.type, m, n,
+  const Tensor d(gemm.d[group], in_f32 ? DType::kF32 : gemm.type, m, n,
                  gemm.d_strides[group]);
   RequireAligned(d);
   for (int64_t i = 0; i < m; ++i) {

@@ -129,6 +129,12 @@ TEST(Relu, UsesThePositiveLogitsAsTheyAre) {
   EXPECT_EQ(routing.weights, (Floats{2, 0.5, 4}));
 }
 
+TEST(Relu, RefusesAnotherK) {
+  Probe probe(3, R"("type": "relu", "top_k": 1)");
+  probe.batch.top_k = 2;
+  EXPECT_REFUSED(probe.TryRoute({1, 2, 3}), "top_k is 2");
+}
+
 TEST(Relu, PenalisesBusyExpertsMoreAndOnlyInTraining) {
   const Probe probe(3, R"("type": "relu", "top_k": 1, "initial_penalty": 0.4)");
   Sample sample = Sample::Random(2, 3);

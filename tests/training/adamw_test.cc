@@ -164,6 +164,15 @@ TEST(Clipping, SpansSeveralOptimizers) {
   EXPECT_EQ(*a.optimizer.SquaredGradientNorm(a.context), 9);
 }
 
+TEST(Clipping, ShowsInTheGradientsThatAnotherOptimizerReads) {
+  Context context(1);
+  Trainer trainer = NewTrainer();
+  trainer.GradientOf("experts.down").value()[5] = 8;
+  ASSERT_OK(ClipByGlobalNorm(context, std::array{&trainer.optimizer()}, 2));
+  EXPECT_NEAR(trainer.GradientOf("experts.down").value()[5], 2, 1e-6);
+  EXPECT_NEAR(*trainer.optimizer().SquaredGradientNorm(context), 4, 1e-5);
+}
+
 TEST(Step, ThatIsNotFiniteLeavesNoTrace) {
   Context context(2);
   for (const double max_norm : {0, 1}) {

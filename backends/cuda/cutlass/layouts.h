@@ -1,4 +1,4 @@
-// The three products, as CUTLASS's layouts and types.
+// The products, as CUTLASS's layouts and types.
 
 #ifndef BACKENDS_CUDA_CUTLASS_LAYOUTS_H_
 #define BACKENDS_CUDA_CUTLASS_LAYOUTS_H_
@@ -17,14 +17,14 @@ template <Product kProduct, typename Element>
 struct Layouts {
   using RowMajor = cutlass::layout::RowMajor;
   using ColumnMajor = cutlass::layout::ColumnMajor;
-  static constexpr bool kIsWeightGradient =
-      kProduct == Product::kWeightGradient;
+  static constexpr bool kIsWeightGradient = IsWeightGradient(kProduct);
 
   using A = std::conditional_t<kIsWeightGradient, ColumnMajor, RowMajor>;
   using B =
       std::conditional_t<kProduct == Product::kForward, ColumnMajor, RowMajor>;
   using D = RowMajor;
-  using Result = std::conditional_t<kIsWeightGradient, float, Element>;
+  using Result =
+      std::conditional_t<kProduct == Product::kWeightGradient, float, Element>;
 };
 
 // Null for success.
@@ -41,7 +41,9 @@ const char* RunProduct(const GroupedGemm& gemm, const Queue& queue) {
                        ? Gemm<Product::kForward>::Run
                    : gemm.product == Product::kInputGradient
                        ? Gemm<Product::kInputGradient>::Run
-                       : Gemm<Product::kWeightGradient>::Run;
+                   : gemm.product == Product::kWeightGradient
+                       ? Gemm<Product::kWeightGradient>::Run
+                       : Gemm<Product::kRoundedWeightGradient>::Run;
   return FailureOf(run(gemm, queue));
 }
 

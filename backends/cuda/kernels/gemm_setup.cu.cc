@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t first = plan.Start(group);
   const auto rows = static_cast<int>(plan.Start(group + 1) - first);
   GemmSize size{rows, d.rows.cols(), a.rows.cols()};
-  if (gemm.product == Product::kWeightGradient && rows > 0) {
+  if (IsWeightGradient(gemm.product) && rows > 0) {
     size = {a.rows.cols(), d.rows.cols(), rows};
   }
   gemm.sizes[group] = size;
@@ -92,7 +92,8 @@ void SumOuterProductsInto(Context& context, const PlanView& plan,
                           Tensor sums, bool overwrite) {
   if (overwrite) {
     constexpr int64_t kMostBlocks = 32;
-    const int64_t size = grad_outputs.cols * inputs.cols / 4;
+    const int64_t size =
+        grad_outputs.cols * inputs.cols * SizeOf(sums.type) / 16;
     Launch(context, ClearIdleGroupsKernel,
            {dim3(plan.groups(),
                  std::min(CeilDiv(size, kBlockThreads), kMostBlocks)),
@@ -100,7 +101,8 @@ void SumOuterProductsInto(Context& context, const PlanView& plan,
            plan, static_cast<float4*>(sums.data), size);
   }
   Run(context, plan,
-      {.product = Product::kWeightGradient,
+      {.product = sums.type == DType::kF32 ? Product::kWeightGradient
+                                           : Product::kRoundedWeightGradient,
        .type = inputs.type,
        .accumulates = !overwrite},
       Operand::OfRows(grad_outputs), Operand::OfRows(inputs),
@@ -113,7 +115,8 @@ int PartsFor(const Plan& plan, const WeightGradient& gradient) {
   constexpr int64_t kLargestMatrix = 1 << 20;
   constexpr int64_t kShortestPart = 256;
   constexpr int64_t kMostParts = 16;
-  if (!plan.offsets.empty() || gradient.rows * gradient.cols > kLargestMatrix)
+  if (!plan.offsets.empty() ||
+      gradient.values.rows * gradient.values.cols > kLargestMatrix)
     return 1;
   return static_cast<int>(
       std::clamp<int64_t>(plan.rows() / kShortestPart, 1, kMostParts));
@@ -138,12 +141,14 @@ void SumOuterProducts(Context& context, const Plan& plan,
                       const WeightGradient& gradient) {
   const int parts = PartsFor(plan, gradient);
   const PlanView view(plan, parts);
-  const int64_t rows = gradient.rows;
+  const Tensor target = gradient.values;
+  const int64_t rows = target.rows / plan.groups();
   const int64_t padded_rows = grad_outputs.cols;
   const bool overwrite = gradient.overwrite;
-  const Tensor target(gradient.values, plan.groups() * rows, gradient.cols);
-  if (parts == 1 && rows == padded_rows && target.cols == inputs.cols &&
-      IsAligned(target)) {
+  const bool gemm_can_store =
+      target.type == DType::kF32 || (overwrite && target.type == inputs.type);
+  if (gemm_can_store && parts == 1 && rows == padded_rows &&
+      target.cols == inputs.cols && IsAligned(target)) {
     return SumOuterProductsInto(context, view, grad_outputs, inputs, target,
                                 overwrite);
   }

@@ -26,9 +26,7 @@ void MultiplyRowsBack(Context& context, const Plan& plan,
 
 // Where the gradient of a matrix goes. It needs no alignment or padding.
 struct WeightGradient {
-  float* values;  // [groups, rows, cols]
-  int64_t rows;
-  int64_t cols;
+  Tensor values;   // Contiguous, with each group's rows in turn.
   bool overwrite;  // Or else add.
 };
 
