@@ -1,6 +1,7 @@
 #include "backends/highway/grouped_product.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -21,8 +22,8 @@ struct Slice {
 
 template <typename Body>
 void ForEachSlice(int64_t group, int64_t first, int64_t count,
-                  const Body& body) {
-  const int64_t slices = CeilDiv(count, kMostRows);
+                  int64_t most_rows, const Body& body) {
+  const int64_t slices = CeilDiv(count, most_rows);
   for (int64_t i = 0; i < slices; ++i) {
     const int64_t begin = count * i / slices;
     body(Slice{group, first + begin, count * (i + 1) / slices - begin});
@@ -30,10 +31,11 @@ void ForEachSlice(int64_t group, int64_t first, int64_t count,
 }
 
 template <typename Body>
-void ForEachSlice(const Plan& plan, const Body& body) {
+void ForEachSlice(const Plan& plan, int64_t most_rows, const Body& body) {
   for (int64_t group = 0; group < plan.groups(); ++group) {
     ForEachSlice(group, plan.offsets[group],
-                 plan.offsets[group + 1] - plan.offsets[group], body);
+                 plan.offsets[group + 1] - plan.offsets[group], most_rows,
+                 body);
   }
 }
 
@@ -113,7 +115,7 @@ class JobQueue {
       : all_(all), workspace_(workspace), sink_(sink) {}
 
   void Add(const Slice& slice, PanelRange panels) {
-    const uint32_t* matrix = all_.matrix.Group(slice.group);
+    const std::byte* matrix = all_.matrix.storage().Group(slice.group);
     waiting_.next_matrix = matrix;
     waiting_.next_panel = panels.first;
     Flush();
@@ -149,10 +151,21 @@ class JobQueue {
 int64_t TotalCost(const GroupedProduct& all) {
   const int64_t panel_bytes = all.product.panel_bytes();
   int64_t cost = 0;
-  ForEachSlice(all.plan, [&](const Slice& slice) {
+  ForEachSlice(all.plan, kMostRows, [&](const Slice& slice) {
     cost += PanelCost(panel_bytes, slice.count);
   });
   return cost * all.panels;
+}
+
+// Short slices read the weights more often, so they are only as short as it
+// takes to share the work evenly, as with a router's few panels.
+int64_t MostRowsInSlice(const GroupedProduct& all, int64_t workers) {
+  for (int64_t rows = kMostRows;; rows = RoundUp(rows * 2 / 3, kTileRows)) {
+    int64_t pieces = 0;
+    ForEachSlice(all.plan, rows, [&](const Slice&) { pieces += all.panels; });
+    if (rows <= 2 * kTileRows || 10 * pieces >= 9 * RoundUp(pieces, workers))
+      return rows;
+  }
 }
 
 void RunTiles(const GroupedProduct& all, Context& context,
@@ -160,12 +173,14 @@ void RunTiles(const GroupedProduct& all, Context& context,
   const Plan& plan = all.plan;
   Arena& scratch = context.scratch();
   const Arena::Scope scope(scratch);
+  const int64_t most_rows = MostRowsInSlice(all, context.workers());
   const std::span<Slice> slices = scratch.Allocate<Slice>(
-      std::min(plan.groups(), plan.rows()) + plan.rows() / kMostRows);
+      std::min(plan.groups(), plan.rows()) + plan.rows() / most_rows);
   const std::span<Workspace> workspaces =
       scratch.Allocate<Workspace>(context.workers());
   int64_t count = 0;
-  ForEachSlice(plan, [&](const Slice& slice) { slices[count++] = slice; });
+  ForEachSlice(plan, most_rows,
+               [&](const Slice& slice) { slices[count++] = slice; });
   const std::span<const int64_t> starts = SplitIntoShrinkingTasks(
       context, count, all.panels, all.product.panel_bytes(),
       [&](int64_t slice) { return slices[slice].count; });
@@ -179,38 +194,47 @@ void RunTiles(const GroupedProduct& all, Context& context,
   });
 }
 
-// One thread's part of a sum: some panels of the tokens in [begin, end), for
-// every expert in turn.
-void SumColumns(const Plan& plan, PanelRange panels, int64_t begin, int64_t end,
-                JobQueue& queue) {
+// Calls body(group, first row, count) for the rows of the tokens [begin, end).
+template <typename Body>
+void ForEachGroupOfTokens(const Plan& plan, int64_t begin, int64_t end,
+                          const Body& body) {
   for (int64_t group = 0; group < plan.groups(); ++group) {
     const auto rows_end = plan.tokens.begin() + plan.offsets[group + 1];
     const auto first = std::lower_bound(
         plan.tokens.begin() + plan.offsets[group], rows_end, begin);
-    const int64_t count = std::lower_bound(first, rows_end, end) - first;
-    ForEachSlice(group, first - plan.tokens.begin(), count,
-                 [&](const Slice& slice) { queue.Add(slice, panels); });
+    body(group, first - plan.tokens.begin(),
+         std::lower_bound(first, rows_end, end) - first);
   }
 }
 
 // For few rows and many threads: keeps every row's sums, then adds them up.
-void KeepThenSum(const GroupedProduct& all, Context& context,
+void KeepThenSum(const GroupedProduct& all, Context& context, int64_t tokens,
                  const TileSink& adder) {
-  const int64_t first = all.plan.offsets.front();
   const int64_t rows = all.plan.rows();
   float* const kept =
       context.scratch().Allocate<float>(all.panels * rows * kPanel).data();
   RunTiles(all, context, SumKeeper(kept, kPanel, rows * kPanel));
-  context.ForRanges(all.panels, rows * kPanel,
-                    [&](int64_t begin, int64_t end, int /*worker*/) {
-                      for (int64_t panel = begin; panel < end; ++panel)
-                        adder.Take({kept + (panel * rows + first) * kPanel,
-                                    first, rows - first, panel});
-                    });
+  const int64_t ranges =
+      std::min(tokens, CeilDiv(int64_t{2} * context.workers(), all.panels));
+  context.ForRanges(
+      ranges * all.panels, rows * kPanel / ranges,
+      [&](int64_t begin, int64_t end, int /*worker*/) {
+        for (int64_t piece = begin; piece < end; ++piece) {
+          const int64_t panel = piece % all.panels;
+          const int64_t range = piece / all.panels;
+          ForEachGroupOfTokens(
+              all.plan, tokens * range / ranges, tokens * (range + 1) / ranges,
+              [&](int64_t /*group*/, int64_t first, int64_t count) {
+                if (count == 0) return;
+                adder.Take({kept + (panel * rows + first) * kPanel, first,
+                            count, panel});
+              });
+        }
+      });
 }
 
-// A thread owns some columns of some tokens and adds the experts in order, so
-// the experts' outputs never go to memory and no atomics are needed.
+// A task is some columns of some tokens, and adds the experts in order, so the
+// experts' outputs never go to memory and no atomics are needed.
 void RunSum(const GroupedProduct& all, Context& context, const float* weights,
             Tensor y) {
   const Plan& plan = all.plan;
@@ -221,32 +245,44 @@ void RunSum(const GroupedProduct& all, Context& context, const float* weights,
                                               1, context.workers());
 
   // Splits the tokens too, until the pieces keep nine tenths of the threads
-  // busy.
-  int64_t token_ranges = 1;
+  // busy. Among many threads some are slow, so each needs several pieces.
+  constexpr int64_t kManyWorkers = 8;
+  constexpr int64_t kTasksForEach = 4;
+  int64_t token_ranges =
+      workers < kManyWorkers ? 1 : CeilDiv(kTasksForEach * workers, panels);
   while (10 * panels * token_ranges <
          9 * RoundUp(panels * token_ranges, workers))
     ++token_ranges;
   // Each range of tokens reads all the weights, which needs enough rows to pay.
   if (token_ranges > 1 &&
       plan.rows() < 2 * kFetchCostInRows * token_ranges * plan.groups()) {
-    return KeepThenSum(all, context, adder);
+    return KeepThenSum(all, context, y.rows, adder);
   }
 
   const int64_t pieces = panels * token_ranges;
   // Spare tasks even out unequal cores, but each reads all the inputs again and
   // shortens the runs of weights.
   const int64_t tasks =
-      workers == 1
-          ? 1
-          : workers * std::clamp<int64_t>(pieces / (4 * workers), 1, 4);
+      workers == 1 ? 1
+      : workers >= kManyWorkers
+          ? std::min(pieces, 2 * kTasksForEach * workers)
+          : workers *
+                std::clamp<int64_t>(pieces / (4 * workers), 1, kTasksForEach);
   const std::span<Workspace> workspaces =
       context.scratch().Allocate<Workspace>(context.workers());
   context.executor().Run(tasks, [&](int64_t task, int worker) {
     JobQueue queue(all, workspaces[worker], adder);
     ForEachPanelRange(pieces * task / tasks, pieces * (task + 1) / tasks,
                       panels, [&](int64_t range, PanelRange part) {
-                        SumColumns(plan, part, y.rows * range / token_ranges,
-                                   y.rows * (range + 1) / token_ranges, queue);
+                        ForEachGroupOfTokens(
+                            plan, y.rows * range / token_ranges,
+                            y.rows * (range + 1) / token_ranges,
+                            [&](int64_t group, int64_t first, int64_t count) {
+                              ForEachSlice(group, first, count, kMostRows,
+                                           [&](const Slice& slice) {
+                                             queue.Add(slice, part);
+                                           });
+                            });
                       });
     queue.Flush();
   });
@@ -271,28 +307,6 @@ void RotateRowsBack(const Context& context, Tensor sums, int64_t first,
 }
 
 }  // namespace
-
-ConstTensor PrepareInput(Context& context, const InputLayout& layout,
-                         ConstTensor source, int64_t reads) {
-  // Rows a large power of two apart evict each other from the caches. A padded
-  // copy pays if there are many of them, each read often.
-  const bool crowded = source.stride * SizeOf(source.type) % 1024 == 0 &&
-                       source.rows > 8 * kTileRows && reads >= 8 * source.rows;
-  if (layout.Accepts(source.type) && !crowded) return source;
-  const DType type = layout.integer() ? DType::kF32 : layout.type();
-  Tensor prepared = context.scratch().AllocateTensor(
-      type, source.rows, layout.row_words() * 4 / SizeOf(type));
-  context.ForRanges(source.rows, source.cols,
-                    [&](int64_t begin, int64_t end, int /*worker*/) {
-                      for (int64_t row = begin; row < end; ++row) {
-                        layout.PrepareRow(
-                            source.type, source.At(row),
-                            static_cast<uint32_t*>(prepared.At(row)));
-                      }
-                    });
-  if (!layout.integer()) prepared.cols = source.cols;
-  return prepared;
-}
 
 void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
   if (!product.rotates_outputs()) return RunTiles(*this, context, sink);

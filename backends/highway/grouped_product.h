@@ -7,17 +7,12 @@
 
 #include <cstdint>
 
-#include "backends/highway/kernels/product.h"
-#include "backends/highway/packed_matrix.h"
+#include "backends/highway/cpu_matrix.h"
 #include "moe/base/context.h"
+#include "moe/kernels/product.h"
 #include "moe/routing/plan.h"
 
 namespace moe {
-
-// `source` in the given layout: itself, or a copy in scratch memory. `reads` is
-// how many reads of a row there will be in all.
-ConstTensor PrepareInput(Context& context, const InputLayout& layout,
-                         ConstTensor source, int64_t reads);
 
 struct GroupedProduct {
   // Gives every tile of sums to `sink`. Tasks are (expert, rows, panels), so
@@ -29,7 +24,7 @@ struct GroupedProduct {
   void SumInto(Context& context, const float* weights, Tensor y) const;
 
   const Product& product;
-  const PackedMatrix& matrix;
+  const CpuMatrix& matrix;
   const float* bias;  // [groups, matrix rows], added to the sums; or null.
   int64_t panels;     // Of outputs.
   const Plan& plan;   // Its first offset need not be 0.

@@ -1,5 +1,5 @@
-// The fast CPU backend: each operation is one or two grouped products over
-// packed weights, with the rest of its work fused into their epilogues.
+// The fast CPU backend: each operation is one or two grouped products with
+// the rest of its work fused into their epilogues.
 
 #include <algorithm>
 #include <cstdint>
@@ -7,18 +7,20 @@
 #include <span>
 #include <utility>
 
+#include "backends/highway/cpu_matrix.h"
 #include "backends/highway/grouped_product.h"
-#include "backends/highway/kernels/epilogues.h"
-#include "backends/highway/packed_matrix.h"
+#include "backends/highway/prepare.h"
 #include "backends/highway/weight_gradient.h"
+#include "moe/base/status.h"
+#include "moe/kernels/epilogues.h"
 #include "moe/plugin/backend.h"
 #include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
 
-const PackedMatrix& Packed(const Linear& linear) {
-  return static_cast<const PackedMatrix&>(*linear.weight);
+const CpuMatrix& MatrixOf(const Linear& linear) {
+  return static_cast<const CpuMatrix&>(*linear.weight);
 }
 
 const float* BiasOf(const Linear& linear) {
@@ -40,16 +42,27 @@ void PrefetchTile(ConstTensor tensor, const TileSums& sums, int64_t cols) {
 
 class Activator final : public TileSink {
  public:
-  explicit Activator(const ActivationStage& stage) : stage_(stage) {}
+  Activator(const ActivationStage& stage, ConstTensor addend)
+      : stage_(stage), addend_(addend) {}
 
   void Expect(const TileSums& sums) const override {
     PrefetchTile(stage_.hidden, sums, stage_.gated ? kHalfPanel : kPanel);
     PrefetchTile(stage_.pre, sums, kPanel);
+    PrefetchTile(addend_, sums, kPanel);
   }
-  void Take(const TileSums& sums) const override { ActivateTile(stage_, sums); }
+  void Take(const TileSums& sums) const override {
+    const int64_t col = sums.panel * kPanel;
+    for (int64_t r = 0; addend_.present() && r < sums.count; ++r) {
+      AddScaled(1, addend_.type, addend_.At(sums.first + r, col),
+                std::span(sums.values + r * kPanel,
+                          std::min(kPanel, addend_.cols - col)));
+    }
+    ActivateTile(stage_, sums);
+  }
 
  private:
   ActivationStage stage_;
+  ConstTensor addend_;
 };
 
 class BackwardActivator final : public TileSink {
@@ -71,14 +84,43 @@ class BackwardActivator final : public TileSink {
   ActivationBackwardStage stage_;
 };
 
-// A forward product over the plan, with its input prepared in scratch memory.
-GroupedProduct OverGroups(Context& context, const Product& product,
-                          const Plan& plan, const Linear& linear,
-                          ConstTensor input, By by) {
-  const int64_t panels = Packed(linear).order().panels();
-  const ConstTensor prepared =
-      PrepareInput(context, product.input(), input, plan.rows() * panels);
-  return {product, Packed(linear), BiasOf(linear), panels, plan, prepared, by};
+// The input of a matrix's forward product, in scratch memory if need be.
+ConstTensor InputFor(Context& context, const Plan& plan,
+                     const CpuMatrix& matrix, ConstTensor input) {
+  return PrepareInput(context, matrix.forward().input(), input,
+                      plan.rows() * matrix.order().panels());
+}
+
+GroupedProduct ForwardProduct(const Plan& plan, const Linear& linear,
+                              ConstTensor prepared, By by) {
+  const CpuMatrix& matrix = MatrixOf(linear);
+  return {
+      matrix.forward(), matrix, BiasOf(linear), matrix.order().panels(), plan,
+      prepared,         by};
+}
+
+// `grad_out` has its columns in the order of the panels, and is prepared.
+GroupedProduct BackwardProduct(Context& context, const Plan& plan,
+                               const CpuMatrix& matrix, ConstTensor grad_out,
+                               By by) {
+  if (const PlainOutputs* plain = matrix.plain_outputs();
+      plain != nullptr && plain->order.gated()) {
+    grad_out = InStoredOrder(context, *plain, grad_out);
+  }
+  return {matrix.backward(),
+          matrix,
+          nullptr,
+          CeilDiv(matrix.spec().cols(), kPanel),
+          plan,
+          grad_out,
+          by};
+}
+
+// A factor of a backward product or of a weight gradient.
+ConstTensor AsFloats(Context& context, const CpuMatrix& matrix,
+                     ConstTensor rows, int64_t reads) {
+  return PrepareInput(context, {matrix.float_tiles().type(), rows.cols}, rows,
+                      reads);
 }
 
 // Adds weights[r] * grad_out[r] to the gradient of each row's bias.
@@ -87,7 +129,7 @@ void AddBiasGradient(const Context& context, const Plan& plan,
                      const float* weights, Gradients& gradients) {
   if (!gradients.Tracks(linear.bias)) return;
   const std::span<float> grad = gradients.Of(*linear.bias);
-  const PanelOrder& order = Packed(linear).order();
+  const PanelOrder& order = MatrixOf(linear).order();
   const int64_t outputs = linear.weight->spec().rows();
   const RowList rows{grad_out.tensor, grad_out.index, 0, plan.rows()};
   const int64_t cost = CeilDiv(plan.rows(), plan.groups()) * kPanel;
@@ -137,26 +179,49 @@ class HighwayBackend final : public Backend {
   explicit HighwayBackend(Setup& /*setup*/) {}
 
   std::unique_ptr<Parameter> NewMatrix(ParameterSpec spec) const override {
-    return std::make_unique<PackedMatrix>(std::move(spec));
+    return std::make_unique<CpuMatrix>(std::move(spec));
   }
 
   DType ActivationType(const Format& format) const override {
-    return InputLayout(TileKernels::ForThisCpu(), format, 0).type();
+    return FloatTilesFor(format).type();
   }
 
   int64_t PreActivationWidth(const ParameterSpec& spec) const override {
-    return PanelOrder(spec).width();
+    return PanelOrder(spec.rows(), spec.gated).width();
   }
 
   absl::Status Project(Context& context, const Plan& plan, ConstTensor x,
                        const Linear& linear, const Activation& activation,
                        Tensor hidden, Tensor pre) const override {
     const Arena::Scope scope(context.scratch());
-    const PackedMatrix& matrix = Packed(linear);
-    const Product product = ForwardProduct(matrix);
-    OverGroups(context, product, plan, linear, x, By::kToken)
+    const CpuMatrix& matrix = MatrixOf(linear);
+    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
+    ForwardProduct(plan, linear, InputFor(context, plan, matrix, x), By::kToken)
         .ForEachTile(context,
-                     Activator({activation, matrix.spec().gated, hidden, pre}));
+                     Activator({activation, matrix.spec().gated, hidden, pre},
+                               linear.addend));
+    return absl::OkStatus();
+  }
+
+  absl::Status ProjectEach(
+      Context& context, const Plan& plan, ConstTensor x,
+      std::span<const Projection> projections) const override {
+    const Arena::Scope scope(context.scratch());
+    const std::span<ConstTensor> inputs =
+        context.scratch().Allocate<ConstTensor>(std::ssize(projections));
+    for (size_t i = 0; i < projections.size(); ++i) {
+      const auto& [linear, y] = projections[i];
+      const CpuMatrix& matrix = MatrixOf(linear);
+      MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
+      size_t alike = 0;
+      while (MatrixOf(projections[alike].linear).forward().input() !=
+             matrix.forward().input())
+        ++alike;
+      inputs[i] =
+          alike < i ? inputs[alike] : InputFor(context, plan, matrix, x);
+      ForwardProduct(plan, linear, inputs[i], By::kToken)
+          .ForEachTile(context, Activator({.hidden = y}, linear.addend));
+    }
     return absl::OkStatus();
   }
 
@@ -164,8 +229,10 @@ class HighwayBackend final : public Backend {
                              ConstTensor hidden, const Linear& linear,
                              Tensor y) const override {
     const Arena::Scope scope(context.scratch());
-    const Product product = ForwardProduct(Packed(linear));
-    OverGroups(context, product, plan, linear, hidden, By::kRow)
+    const CpuMatrix& matrix = MatrixOf(linear);
+    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
+    ForwardProduct(plan, linear, InputFor(context, plan, matrix, hidden),
+                   By::kRow)
         .SumInto(context, WeightsOf(plan), y);
     return absl::OkStatus();
   }
@@ -179,13 +246,13 @@ class HighwayBackend final : public Backend {
                                      Gradients& gradients) const override {
     Arena& scratch = context.scratch();
     const Arena::Scope scope(scratch);
-    const PackedMatrix& matrix = Packed(linear);
-    const Product product = TransposedProduct(matrix);
+    const CpuMatrix& matrix = MatrixOf(linear);
+    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
 
     const int64_t width = matrix.spec().cols();
     const int64_t panels = CeilDiv(width, kPanel);
     const ConstTensor grad_out =
-        PrepareInput(context, product.input(), grad_y, plan.rows() * panels);
+        AsFloats(context, matrix, grad_y, plan.rows() * panels);
     const bool tracked = gradients.Tracks(&matrix);
     const ActivationBackwardStage stage{
         .activation = activation,
@@ -198,14 +265,13 @@ class HighwayBackend final : public Backend {
             tracked ? scratch.AllocateTensor(grad_out.type, plan.rows(), width)
                     : Tensor(),
         .dots = scratch.AllocateTensor(DType::kF32, panels, plan.rows())};
-    GroupedProduct{product, matrix, nullptr, panels, plan, grad_out, By::kToken}
+    BackwardProduct(context, plan, matrix, grad_out, By::kToken)
         .ForEachTile(context, BackwardActivator(stage));
     SumWeightGradients(context, plan, stage.dots, linear, grad_y, grad_weights);
     if (tracked) {
-      AddWeightGradient(
-          context, TileKernels::ForThisCpu(), product.input().arithmetic(),
-          plan, matrix, {grad_out, plan.tokens.data()},
-          {stage.weighted_hidden, nullptr}, gradients.Open(matrix));
+      AddWeightGradient(context, plan, matrix, {grad_out, plan.tokens.data()},
+                        {stage.weighted_hidden, nullptr},
+                        gradients.Open(matrix));
     }
     AddBiasGradient(context, plan, linear, {grad_y, plan.tokens.data()},
                     WeightsOf(plan), gradients);
@@ -217,39 +283,24 @@ class HighwayBackend final : public Backend {
                                ConstTensor grad_pre, Tensor grad_x,
                                Gradients& gradients) const override {
     const Arena::Scope scope(context.scratch());
-    const PackedMatrix& matrix = Packed(linear);
-    const Product product = TransposedProduct(matrix);
+    const CpuMatrix& matrix = MatrixOf(linear);
+    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
     const int64_t panels = CeilDiv(x.cols, kPanel);
     const ConstTensor grad_out =
-        PrepareInput(context, product.input(), grad_pre, plan.rows() * panels);
+        AsFloats(context, matrix, grad_pre, plan.rows() * panels);
     if (grad_x.present()) {
-      GroupedProduct{product, matrix, nullptr, panels, plan, grad_out, By::kRow}
+      BackwardProduct(context, plan, matrix, grad_out, By::kRow)
           .SumInto(context, nullptr, grad_x);
     }
     if (gradients.Tracks(&matrix)) {
-      const TileKernels kernels = TileKernels::ForThisCpu();
-      const InputLayout layout(kernels, TransposedFormat(matrix.spec().format),
-                               x.cols);
       AddWeightGradient(
-          context, kernels, layout.arithmetic(), plan, matrix,
-          {grad_out, nullptr},
-          {PrepareInput(context, layout, x, plan.rows()), plan.tokens.data()},
+          context, plan, matrix, {grad_out, nullptr},
+          {AsFloats(context, matrix, x, plan.rows()), plan.tokens.data()},
           gradients.Open(matrix));
     }
     AddBiasGradient(context, plan, linear, {grad_pre, nullptr}, nullptr,
                     gradients);
     return absl::OkStatus();
-  }
-
- private:
-  static Product ForwardProduct(const PackedMatrix& matrix) {
-    return Product::Forward(TileKernels::ForThisCpu(), matrix.spec().format,
-                            matrix.spec().cols());
-  }
-
-  static Product TransposedProduct(const PackedMatrix& matrix) {
-    return Product::Transposed(TileKernels::ForThisCpu(), matrix.spec().format,
-                               matrix.order().width(), matrix.spec().cols());
   }
 };
 

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/highway/kernels/product.h"
-#include "backends/highway/kernels/rearrange.h"
 #include "backends/highway/tasks.h"
+#include "moe/kernels/product.h"
+#include "moe/kernels/rearrange.h"
 #include "moe/simd/rows.h"
 #include "moe/simd/transpose.h"
 
@@ -57,14 +57,13 @@ struct WeightGradient {
     const int64_t first = plan.offsets[part.group];
     const int64_t rows = plan.offsets[part.group + 1] - first;
     if (rows == 0 && sink.overwrite) WriteZeros(part);
-    const int64_t chunks =
-        CeilDiv(rows, kMostSteps * (arithmetic == Arithmetic::kBF16 ? 2 : 1));
+    const int64_t chunks = CeilDiv(rows, kMostSteps * 4 / SizeOf(tiles.type()));
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t begin = first + rows * chunk / chunks;
       const int64_t count = first + rows * (chunk + 1) / chunks - begin;
       const int64_t steps =
           RowsToPanels({in.tensor, in.index, begin, count}, part.first_col,
-                       CeilDiv(Cols(part), kPanel), arithmetic,
+                       CeilDiv(Cols(part), kPanel), tiles.type(),
                        workspace.inputs, kPanelStride);
       for (int64_t panel = part.panels.first; panel < part.panels.end;
            ++panel) {
@@ -78,7 +77,8 @@ struct WeightGradient {
   void AddPanel(const Part& part, int64_t panel, const RowList& grads,
                 int64_t steps, bool accumulate,
                 GradientWorkspace& workspace) const {
-    RowsToPanels(grads, panel * kPanel, 1, arithmetic, workspace.grad_panel, 0);
+    RowsToPanels(grads, panel * kPanel, 1, tiles.type(), workspace.grad_panel,
+                 0);
     TransposeWords(workspace.grad_panel, kPanel, steps, kPanel,
                    workspace.turned, kTurnedStride);
 
@@ -116,7 +116,7 @@ struct WeightGradient {
       block.column = whole ? col : 0;
       block.accumulate = whole && accumulate;
       block.observer = whole ? &observer : nullptr;
-      MultiplyStrips(kernels, arithmetic, block);
+      tiles.Multiply(block);
       for (int64_t r = 0; !whole && r < outputs; ++r) {
         const std::span<float> target(targets[r] + col, cols - col);
         if (!accumulate) std::ranges::fill(target, 0.0F);
@@ -145,10 +145,9 @@ struct WeightGradient {
            part.first_col;
   }
 
-  const TileKernels& kernels;
-  Arithmetic arithmetic;
+  const Tiles& tiles;
   const Plan& plan;
-  const PackedMatrix& matrix;
+  const CpuMatrix& matrix;
   GradientFactor grad_out;
   GradientFactor in;
   Gradients::Sink sink;
@@ -156,9 +155,8 @@ struct WeightGradient {
 
 }  // namespace
 
-void AddWeightGradient(Context& context, const TileKernels& kernels,
-                       Arithmetic arithmetic, const Plan& plan,
-                       const PackedMatrix& matrix, GradientFactor grad_out,
+void AddWeightGradient(Context& context, const Plan& plan,
+                       const CpuMatrix& matrix, GradientFactor grad_out,
                        GradientFactor in, Gradients::Sink sink) {
   const Arena::Scope scope(context.scratch());
   const int64_t panels = matrix.order().panels();
@@ -173,8 +171,8 @@ void AddWeightGradient(Context& context, const TileKernels& kernels,
       });
   const std::span<GradientWorkspace> workspaces =
       context.scratch().Allocate<GradientWorkspace>(context.workers());
-  const WeightGradient gradient{kernels,  arithmetic, plan, matrix,
-                                grad_out, in,         sink};
+  const WeightGradient gradient{
+      matrix.float_tiles(), plan, matrix, grad_out, in, sink};
   context.executor().Run(std::ssize(starts) - 1, [&](int64_t task, int worker) {
     ForEachPanelRange(
         starts[task], starts[task + 1], panels,

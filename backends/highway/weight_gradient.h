@@ -7,8 +7,7 @@
 
 #include <cstdint>
 
-#include "backends/highway/kernels/tiles.h"
-#include "backends/highway/packed_matrix.h"
+#include "backends/highway/cpu_matrix.h"
 #include "moe/base/context.h"
 #include "moe/parameters/gradients.h"
 #include "moe/routing/plan.h"
@@ -16,16 +15,14 @@
 namespace moe {
 
 struct GradientFactor {
-  ConstTensor tensor;  // In the type of the arithmetic.
+  ConstTensor tensor;  // In the type of the matrix's float tiles.
   const int32_t*
       index;  // The tensor's row for each of the plan's; null for the same.
 };
 
-// `grad_out` has its columns in the order of the matrix's panels. `arithmetic`
-// is kF32 or kBF16.
-void AddWeightGradient(Context& context, const TileKernels& kernels,
-                       Arithmetic arithmetic, const Plan& plan,
-                       const PackedMatrix& matrix, GradientFactor grad_out,
+// `grad_out` has its columns in the order of the matrix's panels.
+void AddWeightGradient(Context& context, const Plan& plan,
+                       const CpuMatrix& matrix, GradientFactor grad_out,
                        GradientFactor in, Gradients::Sink sink);
 
 }  // namespace moe

@@ -137,8 +137,11 @@ Format ReadFormatName(Options& options, std::string_view key,
   const size_t index = options.Index(
       key, names, std::ranges::find(names, fallback.name()) - names.begin(),
       help);
+  const std::optional<Format> named = Format::FromName(names[index]);
+  if (!named)
+    options.Refuse(key, "cannot be used: " + Format::Problem(names[index]));
   Format format = fallback;
-  SetFormat(Format::FromName(names[index]).value_or(fallback), format);
+  SetFormat(named.value_or(fallback), format);
   return format;
 }
 
@@ -212,6 +215,8 @@ Json::Value LayerConfig::ToJson() const {
 
 absl::Status LayerConfig::SetWeights(std::string_view name) {
   const std::optional<Format> format = Format::FromName(name);
+  if (const std::string problem = Format::Problem(name); !problem.empty())
+    return Invalid("the format \"", name, "\" cannot be used: ", problem);
   if (!format) return Invalid(UnknownName("format", name, Format::Names()));
   // A checkpoint's format is that of its routed experts, and asking for it must
   // not round the rest. f32 rounds nothing.

@@ -7,6 +7,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <span>
 
 #include "moe/formats/code_order.h"
 #include "moe/formats/codebooks.h"
@@ -16,27 +17,9 @@
 
 namespace moe {
 
-// A block's words, by part.
-template <typename Word>
-struct BlockParts {
-  Word* scale;
-  Word* side;
-  Word* codes;
-};
-
-// Of the block that starts at `words` and holds `weights`, padding included.
-template <typename Word>
-constexpr BlockParts<Word> PartsOf(const BlockGeometry& geometry,
-                                   int64_t weights, Word* words) {
-  return {words, words + (geometry.has_scale ? 1 : 0),
-          words + geometry.HeaderWords(weights)};
-}
-
-using Block = BlockParts<const uint32_t>;
-
 struct OneScale {
   MOE_HOST_DEVICE static float Scale(Block block, int /*i*/) {
-    return std::bit_cast<float>(*block.scale);
+    return std::bit_cast<float>(*block.header);
   }
 };
 
@@ -56,7 +39,7 @@ struct Int4Layout : OneScale {
     const int byte_shift = 8 * (i % 4);
     const uint32_t table = block.side[run / 2] >> (byte_shift + 4 * (run % 2));
     const uint32_t code = block.codes[i / 8] >> (byte_shift + (i & 4));
-    return static_cast<int>((table & 7) * Codebook::kCodes + (code & 15));
+    return static_cast<int>((table & 15) * Codebook::kCodes + (code & 15));
   }
   static constexpr float Value(int entry) {
     return static_cast<float>(kInt4Codebook.Value(entry / Codebook::kCodes,
@@ -103,6 +86,13 @@ MOE_HOST_DEVICE void DecodeRun(const Layout& layout, Block block, int first,
   for (int i = 0; i < kCount; ++i) {
     values[i] = scale * layout.Code(block, first + i);
   }
+}
+
+// A whole block, `kRun` weights at a time.
+template <typename Layout, int kRun>
+void DecodeBlock(Block block, std::span<float> values) {
+  for (int first = 0; first < std::ssize(values); first += kRun)
+    DecodeRun<Layout, kRun>({}, block, first, &values[first]);
 }
 
 }  // namespace moe

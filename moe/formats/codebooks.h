@@ -8,13 +8,11 @@
 
 namespace moe {
 
-// Eight tables of sixteen 8-bit values, all multiples of one base table. A CPU
-// that can look up 128 bytes does so; another looks up 16 and multiplies.
+// Tables of sixteen 8-bit values, all multiples of one base table.
 struct Codebook {
-  static constexpr int kTables = 8;
+  static constexpr int kTables = 16;
   static constexpr int kCodes = 16;
 
-  // Rounds as the fixed-point multiply instructions do.
   constexpr int Value(int table, int code) const {
     return (base[code] * multipliers[table] + 64) >> 7;
   }
@@ -23,21 +21,14 @@ struct Codebook {
   int16_t multipliers[kTables];  // In 128ths.
 };
 
-// Fitted by Lloyd's method to groups of 16 normal values with a deviation of
-// kInt4Deviation. The base is lopsided, so a negative multiplier is a new
-// table.
+// Fitted by Lloyd's method to groups of 16 normal values. The base is lopsided,
+// so a negative multiplier is a new table: table t ^ 4 is the exact negative of
+// table t. Files of version 1 use only the first eight.
 inline constexpr Codebook kInt4Codebook = {
     {-94, -74, -59, -47, -35, -24, -13, -2, 9, 20, 33, 46, 61, 79, 101, 127},
-    {79, 91, 109, 128, -79, -91, -109, -128}};
-inline constexpr float kInt4Deviation = 37.35F;
+    {79, 91, 109, 128, -79, -91, -109, -128,  //
+     71, 85, 98, 118, -71, -85, -98, -118}};
 
-// Table n holds the E2M1 values times kMxfp4Unit / 2^n, exactly, for n below
-// kMxfp4Window. The other tables are zero.
-inline constexpr Codebook kMxfp4Codebook = {
-    {0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96},
-    {128, 64, 32, 16}};
-inline constexpr float kMxfp4Unit = 16;
-inline constexpr int kMxfp4Window = 4;
 inline constexpr int64_t kMxfp4Group = 32;  // Weights that share an exponent.
 
 // In int4, the 16 weights at one byte position of this many weights share a

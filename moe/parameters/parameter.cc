@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
+#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -25,6 +27,12 @@ struct Part {
   int64_t range_rows;
   int64_t ranges;
 };
+
+absl::Status CheckCanEncode(const ParameterSpec& spec) {
+  if (spec.format.can_encode()) return absl::OkStatus();
+  return Invalid(spec.name, ": nothing can be rounded to the format \"",
+                 spec.format.name(), "\", which only holds stored weights");
+}
 
 }  // namespace
 
@@ -51,6 +59,7 @@ absl::Status Parameter::WriteEncoded(Context& context, EncodedRows source) {
 }
 
 absl::Status Parameter::WriteFloats(Context& context, FloatRows source) {
+  MOE_RETURN_IF_ERROR(CheckCanEncode(spec_));
   CountWrite();
   return CatchFailures([&] { return StoreFloats(context, source); });
 }
@@ -61,10 +70,6 @@ absl::Status Parameter::StoreFloats(Context& context, FloatRows source) {
     return Store(context, [&](RowRange range, uint32_t* words, int worker) {
       return source(range, reinterpret_cast<float*>(words), worker);
     });
-  }
-  if (!spec_.format.can_encode()) {
-    return Invalid(spec_.name, ": nothing can be rounded to the format \"",
-                   spec_.format.name(), "\", which only holds stored weights");
   }
   const int64_t cols = spec_.cols();
   const PerWorker<float> staging(context, kMostRowsAtOnce * cols);
@@ -77,13 +82,14 @@ absl::Status Parameter::StoreFloats(Context& context, FloatRows source) {
 }
 
 absl::Status Parameter::Borrow(Context& context, const ArrayView& values) {
-  has_values_ = false;
+  MOE_RETURN_IF_ERROR(CheckCanEncode(spec_));
   const int64_t outputs = spec_.shape.size() < 3 ? spec_.cols() : spec_.rows();
   if (values.data == nullptr) return Invalid(spec_.name, " was lent no memory");
   if (values.interleaved && outputs % 2 != 0) {
     return Invalid(spec_.name, " has ", outputs,
                    " outputs, which cannot be pairs of a gate and an up");
   }
+  has_values_ = false;
   MOE_RETURN_IF_ERROR(CatchFailures([&] { return Adopt(context, values); }));
   has_values_ = true;
   return absl::OkStatus();
@@ -105,6 +111,28 @@ absl::Status Parameter::Adopt(Context& context, const ArrayView& values) {
                                 .col_stride = 2 * values.col_stride};
       halves.ReadRows(0, 0, 2, 2, cols / 2, rows + i * cols);
     }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Parameter::ViewRows(Context& context, Storage rows) {
+  if (!rows.HasWordsFor(spec_.groups())) {
+    return Invalid(spec_.name, " needs ", spec_.groups(),
+                   " addresses that are multiples of 4");
+  }
+  CountWrite();
+  return CatchFailures([&] { return AdoptRows(context, std::move(rows)); });
+}
+
+absl::Status Parameter::AdoptRows(Context& context, Storage rows) {
+  std::vector<int64_t> every_group(spec_.groups() + 1);
+  std::iota(every_group.begin(), every_group.end(), 0);
+  MOE_RETURN_IF_ERROR(rows.Prepare(every_group));
+  const Arena::Scope scope(context.scratch());
+  const int64_t row_bytes = spec_.row_words() * 4;
+  return Store(context, [&](RowRange range, uint32_t* words, int /*worker*/) {
+    std::memcpy(words, rows.Group(range.group) + range.first * row_bytes,
+                range.count * row_bytes);
     return absl::OkStatus();
   });
 }

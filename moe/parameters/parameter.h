@@ -18,6 +18,7 @@
 #include "moe/base/random.h"
 #include "moe/formats/format.h"
 #include "moe/weights/array_view.h"
+#include "moe/weights/storage.h"
 
 namespace moe {
 
@@ -113,6 +114,9 @@ class Parameter {
   // This counts as no write, so the caller answers for a backward pass having
   // the weights of its forward pass.
   absl::Status Borrow(Context& context, const ArrayView& values);
+  // A write that copies nothing, if the backend can help it: each group of
+  // `rows` is that group's rows in the format, one after another.
+  absl::Status ViewRows(Context& context, Storage rows);
   // Leaves the parameter without values.
   void Release() { has_values_ = false; }
 
@@ -130,6 +134,8 @@ class Parameter {
 
   // For Borrow. This one stores a copy of values that are in main memory.
   virtual absl::Status Adopt(Context& context, const ArrayView& values);
+  // For ViewRows. This one stores a copy.
+  virtual absl::Status AdoptRows(Context& context, Storage rows);
 
  private:
   friend class ParameterSet;  // Sets `held` and the device.

@@ -3,6 +3,12 @@
 #ifndef MOE_PLUGIN_LIBRARY_H_
 #define MOE_PLUGIN_LIBRARY_H_
 
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "moe/formats/format.h"
 #include "moe/plugin/backend.h"
 #include "moe/plugin/expert.h"
 #include "moe/plugin/registry.h"
@@ -18,6 +24,10 @@ struct Registries {
   const Registry<Router>* routers;
   const Registry<Expert>* experts;
   const Registry<Backend>* backends;
+  // The library's own Format::Names, Format::FromName and Format::Problem.
+  std::vector<std::string> (*format_names)();
+  std::optional<Format> (*format_named)(std::string_view name);
+  std::string (*format_problem)(std::string_view name);
 };
 
 }  // namespace moe

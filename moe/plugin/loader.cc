@@ -7,6 +7,7 @@
 #include <fstream>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -55,6 +56,27 @@ absl::Status ListAdditions(const Registry<Interface>& theirs,
   return absl::OkStatus();
 }
 
+absl::Status ListFormats(const Registries& theirs, Additions& additions) {
+  for (const std::string& name : theirs.format_names()) {
+    const std::optional<Format> format = theirs.format_named(name);
+    if (!format) {
+      return Invalid("the format \"", name,
+                     "\" cannot be used: ", theirs.format_problem(name));
+    }
+    if (!format->quantized()) continue;  // Every library has the floats.
+    const std::optional<Format> known = Format::FromName(name);
+    if (known && &known->definition() != &format->definition()) {
+      return absl::AlreadyExistsError(
+          absl::StrCat("there is already a format named \"", name, "\""));
+    }
+    additions.emplace_back([=] {
+      if (!known) RegisterFormat(format->definition());
+      return absl::OkStatus();
+    });
+  }
+  return absl::OkStatus();
+}
+
 template <typename Function>
 absl::StatusOr<Function*> FindExport(void* library, const char* name) {
   if (void* address = dlsym(library, name)) {
@@ -94,9 +116,11 @@ absl::Status Load(const std::filesystem::path& path) {
   MOE_RETURN_IF_ERROR(ListAdditions(*theirs.routers, additions));
   MOE_RETURN_IF_ERROR(ListAdditions(*theirs.experts, additions));
   MOE_RETURN_IF_ERROR(ListAdditions(*theirs.backends, additions));
+  MOE_RETURN_IF_ERROR(ListFormats(theirs, additions));
   if (additions.empty()) {
     return Invalid(
-        "it registers no router, expert or backend; is MOE_REGISTER_ROUTER "
+        "it registers no router, expert, backend or format; is "
+        "MOE_REGISTER_ROUTER "
         "missing?");
   }
   for (const auto& add : additions) MOE_RETURN_IF_ERROR(add());

@@ -4,6 +4,7 @@
 #ifndef MOE_SIMD_QUANTIZE_H_
 #define MOE_SIMD_QUANTIZE_H_
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -26,6 +27,11 @@ constexpr float RotationSign(uint64_t index) {
 // kLongestRotation, and is rotated in pieces that are powers of two.
 void Rotate(std::span<float> values);
 void RotateBack(std::span<float> values);
+
+// 0 for a scale that cannot be divided by.
+inline float Reciprocal(float scale) {
+  return std::isnormal(scale) ? 1 / scale : 0;
+}
 
 // NaN if there is one.
 float LargestMagnitude(std::span<const float> values);

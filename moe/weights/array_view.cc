@@ -46,8 +46,8 @@ void ArrayView::ReadRows(int64_t group, int64_t first, int64_t count,
         }
       }
       for (int64_t i = 0; i < height; ++i) {
-        Widen(type, square + i * kSide * size,
-              values + (row + i) * cols + col, width);
+        Widen(type, square + i * kSide * size, values + (row + i) * cols + col,
+              width);
       }
     }
   }

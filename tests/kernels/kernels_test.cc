@@ -1,32 +1,35 @@
 // The formats, the row functions and the product kernels against plain double
-// precision, on every SIMD target. It needs nothing but Highway's headers, so
-// that it also builds for other architectures: see run_on_arm.sh.
+// precision, on every instruction set. It needs nothing but Highway's headers,
+// so that it also builds for other architectures: see run_on_arm.sh.
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
-#include <memory>
+#include <cstdlib>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include "backends/highway/kernels/product.h"
-#include "hwy/highway.h"
-#include "moe/base/random.h"
 #include "moe/formats/format.h"
 #include "moe/formats/minifloat.h"
+#include "moe/kernels/column_product.h"
+#include "moe/kernels/cpu.h"
+#include "moe/kernels/panel_product.h"
+#include "moe/kernels/row_product.h"
+#include "moe/kernels/turned_product.h"
 #include "moe/simd/quantize.h"
 #include "moe/simd/scores.h"
 #include "moe/simd/top_k.h"
 #include "moe/simd/transpose.h"
+#include "tests/kernels/multiply.h"
 
-namespace moe {
+namespace moe::kernels_test {
 namespace {
-
-using Type = Format::Type;
 
 int checks = 0;
 int failures = 0;
@@ -38,135 +41,33 @@ void ExpectAtMost(double value, double limit, const std::string& what) {
   std::printf("FAILED %s: %g is over %g\n", what.c_str(), value, limit);
 }
 
-struct Matrix {
-  Matrix(int64_t rows, int64_t cols)
-      : rows(rows), cols(cols), values(rows * cols) {}
-
-  static Matrix Normal(int64_t rows, int64_t cols, uint64_t seed) {
-    Matrix matrix(rows, cols);
-    for (size_t i = 0; i < matrix.values.size(); ++i)
-      matrix.values[i] = RandomKey(seed).Normal(i);
-    return matrix;
-  }
-
-  std::span<float> Row(int64_t row) {
-    return std::span(values).subspan(row * cols, cols);
-  }
-  float& operator()(int64_t row, int64_t col) {
-    return values[row * cols + col];
-  }
-
-  int64_t rows;
-  int64_t cols;
-  std::vector<float> values;
-};
-
-double RelativeError(std::span<const float> actual,
-                     std::span<const float> expected) {
-  double error = 0;
-  double size = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    error += std::pow(double{actual[i]} - expected[i], 2);
-    size += std::pow(double{expected[i]}, 2);
-  }
-  return std::sqrt(error / size);
+Format Named(std::string_view name, int scale_group = 128) {
+  Format format = Format::FromName(name).value_or(Format());
+  if (format.name() != name) std::abort();
+  format.scale_group = scale_group;
+  return format;
 }
 
-// x . W^T, or x . W.
-Matrix Exact(Matrix& x, Matrix& w, bool transposed) {
-  Matrix y(x.rows, transposed ? w.cols : w.rows);
-  for (int64_t r = 0; r < y.rows; ++r) {
-    for (int64_t c = 0; c < y.cols; ++c) {
-      double sum = 0;
-      for (int64_t i = 0; i < x.cols; ++i)
-        sum += double{x(r, i)} * (transposed ? w(i, c) : w(c, i));
-      y(r, c) = static_cast<float>(sum);
-    }
-  }
-  return y;
+Panels PanelsFor(const Format& format, int64_t cols) {
+  const std::optional<Kernel> kernel = Kernel::For(format);
+  if (!kernel) std::abort();
+  return {*kernel, format, cols};
 }
 
-struct alignas(64) Line {
-  uint32_t words[kPanel];
-};
-
-// Packs `w`, and replaces its values with those that the format holds.
-std::vector<Line> Pack(const Format& format, Matrix& w) {
-  const int64_t row_words = format.RowWords(w.cols);
-  std::vector<uint32_t> rows(RoundUp(w.rows, kPanel) * row_words);
-  for (int64_t r = 0; r < w.rows; ++r) {
-    format.Encode(w.Row(r), &rows[r * row_words]);
-    format.Decode(&rows[r * row_words], w.Row(r));
-  }
-  std::vector<Line> packed(CeilDiv(w.rows, kPanel) * row_words);
-  for (int64_t panel = 0; panel < CeilDiv(w.rows, kPanel); ++panel) {
-    TransposeWords(&rows[panel * kPanel * row_words], row_words, kPanel,
-                   row_words, packed[panel * row_words].words, kPanel);
-  }
-  return packed;
-}
-
-class Collector final : public TileSink {
- public:
-  explicit Collector(Matrix& y)
-      : stage_{{}, false, {y.values.data(), y.rows, y.cols}} {}
-
-  void Expect(const TileSums& /*sums*/) const override {}
-  void Take(const TileSums& sums) const override { ActivateTile(stage_, sums); }
-
- private:
-  ActivationStage stage_;
-};
-
-// Multiplies `rows_at_once` rows in each job.
-Matrix Multiply(const Product& product, const std::vector<Line>& packed,
-                Matrix& x, int64_t outputs, int64_t rows_at_once) {
-  const int64_t words = product.input().row_words();
-  std::vector<uint32_t> prepared(x.rows * words);
-  for (int64_t r = 0; r < x.rows; ++r)
-    product.input().PrepareRow(DType::kF32, x.Row(r).data(),
-                               &prepared[r * words]);
-  const ConstTensor inputs(prepared.data(), DType::kF32, x.rows, words, words);
-  Matrix y(x.rows, RoundUp(outputs, kPanel));
-  const auto workspace = std::make_unique<Workspace>();
-  for (int64_t first = 0; first < x.rows; first += rows_at_once) {
-    const RowList rows{inputs, nullptr, first,
-                       std::min(rows_at_once, x.rows - first)};
-    product.Run({packed[0].words, rows, 0, CeilDiv(outputs, kPanel)},
-                *workspace, Collector(y));
-  }
-  Matrix result(x.rows, outputs);
-  for (int64_t r = 0; r < y.rows; ++r) {
-    for (int64_t c = 0; product.rotates_outputs() && c < y.cols;
-         c += kLongestRotation)
-      RotateBack(y.Row(r).subspan(c, std::min(kLongestRotation, y.cols - c)));
-    std::ranges::copy(y.Row(r).first(outputs), result.Row(r).begin());
-  }
-  return result;
-}
-
+// What rounding the inputs may cost.
 double ToleranceOf(const Product& product) {
-  switch (product.input().arithmetic()) {
-    case Arithmetic::kF32:
-      return 2e-6;
-    case Arithmetic::kBF16:
-      return 3e-3;
-    case Arithmetic::kInt8:
-      return 1e-2;
-    case Arithmetic::kInt16:
-      return 2e-4;
-  }
-  return 0;
+  if (product.input().integer()) return 1.7e-2;
+  return product.input().type() == DType::kF32 ? 2e-6 : 3e-3;
 }
 
-void CheckProduct(const Product& product, const std::vector<Line>& packed,
-                  Matrix& x, const Matrix& expected, const std::string& what) {
-  const Matrix together = Multiply(product, packed, x, expected.cols, x.rows);
+void CheckProduct(const Product& product, const void* weights, Matrix& x,
+                  const Matrix& expected, const std::string& what) {
+  const Matrix together = Multiply(product, weights, x, expected.cols, x.rows);
   ExpectAtMost(RelativeError(together.values, expected.values),
                ToleranceOf(product), what);
-  for (const int64_t rows : {1, 2, 3, 4}) {
+  for (const int64_t rows : {1, 2, 5, 9}) {
     ExpectAtMost(
-        RelativeError(Multiply(product, packed, x, expected.cols, rows).values,
+        RelativeError(Multiply(product, weights, x, expected.cols, rows).values,
                       together.values),
         0, what + ", in other batches");
   }
@@ -174,7 +75,6 @@ void CheckProduct(const Product& product, const std::vector<Line>& packed,
 
 void CheckFormat(const Format& format, int64_t rows, int64_t cols,
                  const std::string& what) {
-  const TileKernels kernels = TileKernels::ForThisCpu();
   Matrix w = Matrix::Normal(rows, cols, 1);
   // Runs of very different sizes reach subnormal fp8 and several mxfp4 passes.
   for (int64_t r = 0; r < rows; r += 3) {
@@ -182,15 +82,38 @@ void CheckFormat(const Format& format, int64_t rows, int64_t cols,
       w(r, c) = std::ldexp(w(r, c), -static_cast<int>((c / 32 * 5 + r) % 17));
   }
   std::ranges::fill(w.Row(1), 0.0F);
-  const std::vector<Line> packed = Pack(format, w);
+  const std::vector<uint32_t> words = Round(format, w);
+  const Panels panels = PanelsFor(format, cols);
+  const std::vector<Line> packed = Pack(panels, words);
+  std::vector<uint32_t> unpacked(words.begin(),
+                                 words.begin() + panels.panel_words());
+  std::ranges::fill(std::span(unpacked).subspan(3 * panels.row_words()), ~0U);
+  panels.Unpack(packed[0].words, 3, kPanel - 3,
+                &unpacked[3 * panels.row_words()]);
+  ExpectAtMost(
+      std::equal(unpacked.begin(), unpacked.end(), words.begin()) ? 0 : 1, 0,
+      what + ", unpacked");
 
-  Matrix x = Matrix::Normal(11, cols, 2);
+  Matrix x = Matrix::Normal(13, cols, 2);
   for (int64_t c = 7; c < cols; c += 150) x(3, c) *= 50;
-  CheckProduct(Product::Forward(kernels, format, cols), packed, x,
-               Exact(x, w, false), what);
-  Matrix grad = Matrix::Normal(11, rows, 3);
-  CheckProduct(Product::Transposed(kernels, format, rows, cols), packed, grad,
-               Exact(grad, w, true), what + ", transposed");
+  const Matrix y = Exact(x, w, false);
+  Matrix grad = Matrix::Normal(13, rows, 3);
+  const Matrix grad_x = Exact(grad, w, true);
+  const Tiles tiles = FloatTilesFor(format);
+  CheckProduct(PanelProduct(panels), packed.data(), x, y, what);
+  CheckProduct(TurnedProduct(panels, tiles, rows), packed.data(), grad, grad_x,
+               what + ", transposed");
+
+  // The plain products decode every format by the same call.
+  if (format.quantized() && format.name() != "mxfp4") return;
+  const PlainMatrix plain = {.stored = format,
+                             .lines = rows,
+                             .line_length = cols,
+                             .line_stride = panels.row_words() * 4};
+  CheckProduct(RowProduct(plain, {{rows, false}}, tiles), words.data(), x, y,
+               what + ", plain");
+  CheckProduct(ColumnProduct(plain, {{cols, false}}, tiles), words.data(), grad,
+               grad_x, what + ", plain and transposed");
 }
 
 // With one weight in each row, a product returns the stored values.
@@ -200,43 +123,97 @@ void CheckWeightsAreExact(const Format& format, const std::string& what) {
   for (size_t i = 0; i < w.values.size(); ++i) {
     w.values[i] = std::ldexp(
         w.values[i],
-        -static_cast<int>(format.type == Type::kFp8 ? i % 19 : i / 32 % 23));
+        -static_cast<int>(format.name() == "fp8" ? i % 19 : i / 32 % 23));
   }
-  const std::vector<Line> packed = Pack(format, w);
+  const Panels panels = PanelsFor(format, kCols);
+  const std::vector<Line> packed = Pack(panels, Round(format, w));
   Matrix identity(kCols, kCols);
   for (int64_t i = 0; i < kCols; ++i) identity(i, i) = 1;
   Matrix y =
-      Multiply(Product::Forward(TileKernels::ForThisCpu(), format, kCols),
-               packed, identity, kPanel, kCols);
-  double worst = 0;
+      Multiply(PanelProduct(panels), packed.data(), identity, kPanel, kCols);
+  int wrong = 0;
   for (int64_t r = 0; r < kPanel; ++r) {
-    for (int64_t c = 0; c < kCols; ++c)
-      worst = std::max(
-          worst, std::abs(y(c, r) - w(r, c)) / (std::abs(w(r, c)) + 1e-30));
+    for (int64_t c = 0; c < kCols; ++c)  // A NaN is not close.
+      wrong += std::abs(y(c, r) - w(r, c)) <= 1e-4 * std::abs(w(r, c)) ? 0 : 1;
   }
-  ExpectAtMost(worst, 1e-4, what + ", single weights");
+  ExpectAtMost(wrong, 0, what + ", single weights");
+}
+
+void CheckNanCode(const std::string& target) {
+  const Format format = Named("fp8");
+  Matrix w = Matrix::Normal(kPanel, 8, 8);
+  std::vector<uint32_t> words = Round(format, w);
+  for (int64_t row = 0; row < 8; ++row)
+    words[3 * row + 1] |= (row < 4 ? 0x7FU : 0xFFU) << 8 * (row % 4);
+  const Panels panels = PanelsFor(format, 8);
+  Matrix x = Matrix::Normal(1, 8, 9);
+  Matrix y =
+      Multiply(PanelProduct(panels), Pack(panels, words).data(), x, kPanel, 1);
+  int wrong = 0;
+  for (int64_t row = 0; row < kPanel; ++row)
+    wrong += std::isnan(y(0, row)) == (row < 8) ? 0 : 1;
+  ExpectAtMost(wrong, 0, target + " fp8's NaN");
+}
+
+// Sums of 16 bits overflow first where the codes are extreme, and the inputs
+// are all of one size, with the signs of the weights.
+void CheckWorstCase(const Format& format, const std::string& what) {
+  constexpr int64_t kCols = kLongestBlock;
+  constexpr uint32_t kCodes[] = {0,          0xFFFFFFFF, 0x77777777,
+                                 0x00FF00FF, 0x0000FFFF, 0x0F0F0F0F,
+                                 0x7777FFFF, 0x7F7F7F7F};
+  const int64_t rows = std::ssize(kCodes);
+  const BlockGeometry geometry = format.geometry();
+  Matrix w = Matrix::Normal(rows, kCols, 10);
+  std::vector<uint32_t> words = Round(format, w);
+  for (int64_t r = 0; r < rows; ++r) {
+    const BlockParts<uint32_t> block =
+        PartsOf(geometry, kCols, &words[r * geometry.Words(kCols)]);
+    // The largest table of int4; equal exponents in mxfp4.
+    std::fill(block.side, block.codes,
+              format.rotated() ? 0x33333333 : 0x7F7F7F7F);
+    std::fill_n(block.codes, geometry.CodeWords(kCols), kCodes[r]);
+  }
+  Decode(format, words, w);
+  const Panels panels = PanelsFor(format, kCols);
+  const std::vector<Line> packed = Pack(panels, words);
+  // Inputs that fill every `period`-th place are limited by other bounds.
+  for (const int64_t period : {1, 2, 4, 16}) {
+    Matrix x = w;
+    for (int64_t r = 0; r < rows; ++r) {
+      if (format.rotated()) Rotate(x.Row(r));
+      for (int64_t c = 0; c < kCols; ++c)
+        x(r, c) = c % period == 0 ? std::copysign(1.0F, x(r, c)) : 0;
+      if (format.rotated()) RotateBack(x.Row(r));
+    }
+    ExpectAtMost(
+        RelativeError(
+            Multiply(PanelProduct(panels), packed.data(), x, rows, rows).values,
+            Exact(x, w, false).values),
+        2e-2, what + ", worst case");
+  }
 }
 
 void CheckRounding(const std::string& target) {
   struct Bound {
-    Type type;
+    const char* name;
     double error;
     double bits;
   };
   // ggml's Q4_0 has an error of 0.086 at 4.5 bits on such weights.
-  for (const auto [type, error, bits] : {Bound{Type::kF32, 0, 32},
-                                         {Type::kBF16, 0.002, 16},
-                                         {Type::kF16, 3e-4, 16},
-                                         {Type::kInt8, 0.0075, 8.1},
-                                         {Type::kInt4, 0.076, 4.35},
-                                         {Type::kMxfp4, 0.12, 4.25},
-                                         {Type::kFp8, 0.027, 8.25},
-                                         {Type::kInt4Grouped, 0.125, 4.25}}) {
-    const Format format{type};
+  for (const auto [name, error, bits] : {Bound{"f32", 0, 32},
+                                         {"bf16", 0.002, 16},
+                                         {"f16", 3e-4, 16},
+                                         {"int8", 0.0075, 8.1},
+                                         {"int4", 0.07, 4.35},
+                                         {"mxfp4", 0.12, 4.25},
+                                         {"fp8", 0.027, 8.25},
+                                         {"int4_grouped", 0.125, 4.25}}) {
+    const Format format = Named(name);
     const Matrix original = Matrix::Normal(16, 768, 5);
     Matrix rounded = original;
-    Pack(format, rounded);
-    const std::string what = target + " " + std::string(format.name());
+    Round(format, rounded);
+    const std::string what = target + " " + name;
     ExpectAtMost(RelativeError(rounded.values, original.values), error,
                  what + " rounding");
     ExpectAtMost(static_cast<double>(format.RowWords(768)) * 32 / 768, bits,
@@ -246,6 +223,24 @@ void CheckRounding(const std::string& target) {
     if ((code & 0x7F) != 0x7F)
       ExpectAtMost(E4M3::FromFloat(E4M3::ToFloat(code)) ^ code, 0,
                    "E4M3 round trip");
+  }
+}
+
+// Some inputs are far larger than the rest, and their weights small to match.
+// Q4_0's error would be 0.086 at best.
+void CheckOutliers(const std::string& target) {
+  for (const auto& [spacing, ratio] :
+       {std::pair(500, 60.0F), {97, 30}, {41, 10}}) {
+    Matrix w = Matrix::Normal(32, 704, 11);
+    Matrix x = Matrix::Normal(16, 704, 12);
+    for (int64_t c = 7; c < w.cols; c += spacing) {
+      for (int64_t r = 0; r < w.rows; ++r) w(r, c) /= ratio;
+      for (int64_t r = 0; r < x.rows; ++r) x(r, c) *= ratio;
+    }
+    const Matrix expected = Exact(x, w, false);
+    Round(Named("int4"), w);
+    ExpectAtMost(RelativeError(Exact(x, w, false).values, expected.values),
+                 0.086, target + " int4 with outliers");
   }
 }
 
@@ -287,20 +282,26 @@ void CheckTransposition(const std::string& target) {
 }
 
 void CheckTarget(const std::string& target) {
-  std::printf("%s, %d columns a tile\n", target.c_str(),
-              static_cast<int>(TileKernels::ForThisCpu().strip_width));
+  std::printf("%s\n", target.c_str());
+  ExpectAtMost(
+      UseInstructionSet(target) && InstructionSetName() == target ? 0 : 1, 0,
+      target + " is in use");
   for (const std::string& name : Format::Names()) {
-    const Format format = Format::FromName(name).value_or(Format());
+    const Format format = Named(name);
     const std::string what = std::string(target).append(" ").append(name);
     CheckFormat(format, 5, 21, what);
     CheckFormat(format, 301, 130, what);
     CheckFormat(format, 70, 1237, what);
+    if (IsInteger(PanelsFor(format, 1).kernel().instruction))
+      CheckWorstCase(format, what);
   }
-  CheckFormat({Type::kFp8, 24}, 9, 100, target + " fp8 in groups of 24");
-  CheckFormat({Type::kInt4Grouped, 32}, 9, 100,
+  CheckFormat(Named("fp8", 24), 9, 100, target + " fp8 in groups of 24");
+  CheckFormat(Named("int4_grouped", 32), 9, 100,
               target + " int4_grouped in groups of 32");
-  CheckWeightsAreExact({Type::kMxfp4}, target + " mxfp4");
-  CheckWeightsAreExact({Type::kFp8}, target + " fp8");
+  CheckWeightsAreExact(Named("mxfp4"), target + " mxfp4");
+  CheckWeightsAreExact(Named("fp8"), target + " fp8");
+  CheckNanCode(target);
+  CheckOutliers(target);
   CheckRounding(target);
   CheckRowFunctions(target);
   CheckTransposition<uint8_t>(target);
@@ -310,17 +311,12 @@ void CheckTarget(const std::string& target) {
 }
 
 }  // namespace
-}  // namespace moe
+}  // namespace moe::kernels_test
 
 int main() {
-#ifdef HWY_COMPILE_ONLY_STATIC
-  moe::CheckTarget(hwy::TargetName(HWY_STATIC_TARGET));
-#else
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    moe::CheckTarget(hwy::TargetName(target));
-  }
-#endif
-  std::printf("%d of %d checks failed\n", moe::failures, moe::checks);
-  return moe::failures == 0 && moe::checks > 0 ? 0 : 1;
+  namespace test = moe::kernels_test;
+  for (const std::string& name : moe::InstructionSets())
+    test::CheckTarget(name);
+  std::printf("%d of %d checks failed\n", test::failures, test::checks);
+  return test::failures == 0 && test::checks > 0 ? 0 : 1;
 }

@@ -1,18 +1,18 @@
 #include "tests/kit/targets.h"
 
-#include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "absl/cleanup/cleanup.h"
-#include "hwy/targets.h"
+#include "moe/kernels/cpu.h"
 
 namespace moe::kit {
 
 void OnEachTarget(absl::FunctionRef<void(std::string_view)> body) {
-  const absl::Cleanup restore = [] { hwy::SetSupportedTargetsForTest(0); };
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    hwy::SetSupportedTargetsForTest(target);
-    body(hwy::TargetName(target));
+  const absl::Cleanup restore = [] { UseInstructionSet(""); };
+  for (const std::string& name : InstructionSets()) {
+    UseInstructionSet(name);
+    body(name);
   }
 }
 

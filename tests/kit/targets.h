@@ -1,4 +1,4 @@
-// Runs code on each SIMD target that both the build and the CPU have.
+// Runs code on each instruction set that both the build and the CPU have.
 
 #ifndef TESTS_KIT_TARGETS_H_
 #define TESTS_KIT_TARGETS_H_

@@ -77,7 +77,9 @@ TEST(Registries, HoldTheBuiltInPlugins) {
                             "sinkhorn", "softmax_top_k", "sparse_mixer"}));
   EXPECT_THAT(Names<Expert>(), IsSupersetOf({"mlp", "swiglu"}));
   EXPECT_THAT(Names<Backend>(), IsSupersetOf({"eigen", "highway"}));
-  EXPECT_EQ(Format::Names().size(), 8);
+  EXPECT_THAT(Format::Names(),
+              IsSupersetOf({"f32", "bf16", "f16", "fp8", "int2", "int4",
+                            "int4_grouped", "int8", "mxfp4"}));
 }
 
 using Strategy = std::tuple<std::string, std::string, std::string>;

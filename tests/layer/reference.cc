@@ -297,15 +297,14 @@ class Model {
 // Relative to the largest value. The model has the stored weights, so only the
 // rounding of activations counts.
 double Tolerance(const LayerConfig& config, DType input_type) {
-  using enum Format::Type;
   double tolerance = input_type == DType::kBF16 ? 2e-2 : 2e-5;
   for (const Format format :
        {config.experts.weights,
         config.shared_experts.weights.value_or(config.experts.weights)}) {
     if (config.backend.type == "eigen") continue;
-    if (format.type == kInt8 || format.type == kInt4 || format.type == kMxfp4) {
+    if (format.rotated() || format.name() == "mxfp4") {
       tolerance = std::max(tolerance, 5e-2);
-    } else if (format.type != kF32 && format.type != kF16) {
+    } else if (format.scalar().value_or(Scalar::kBF16) == Scalar::kBF16) {
       tolerance = std::max(tolerance, 2e-2);
     }
   }

@@ -3,14 +3,17 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
+#include "moe/kernels/cpu.h"
+#include "moe/kernels/product.h"
 #include "tools/bench/stopwatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tools/bench/ceilings.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers follow foreach_target.h.
-#include "moe/simd/instructions-inl.h"
+#include "moe/kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
@@ -20,49 +23,52 @@ constexpr int64_t kRounds = 1 << 15;
 
 // Twelve independent sums cover the latency of two instructions a cycle.
 // Returns the operations done.
-template <Arithmetic kArithmetic>
-int64_t Saturate(int64_t values_per_word) {
-  using Sum = hn::Vec<SumTag<kArithmetic>>;
+template <Instruction kInstruction>
+int64_t Saturate() {
+  using Sum = hn::Vec<SumTag<kInstruction>>;
+  constexpr int kSums = 12;
   const auto unknown = [](auto d) MOE_VECTOR_LAMBDA {
     static volatile int zero = 0;
     return hn::BitCast(d, hn::Set(IntTag(), zero));
   };
-  const SumTag<kArithmetic> d;
+  const SumTag<kInstruction> d;
   const Words input = unknown(WordTag());
-  Sum s0 = unknown(d), s1 = unknown(d), s2 = unknown(d), s3 = unknown(d),
-      s4 = unknown(d), s5 = unknown(d);
-  Sum s6 = unknown(d), s7 = unknown(d), s8 = unknown(d), s9 = unknown(d),
-      s10 = unknown(d), s11 = unknown(d);
-  const auto for_each = [&](const auto& body) MOE_VECTOR_LAMBDA {
-    const auto each = [&](auto&... sums)
-                          MOE_VECTOR_LAMBDA { (body(sums), ...); };
-    each(s0, s1, s2, s3, s4, s5, s6, s7, s8, s9, s10, s11);
-  };
-  for (int64_t round = 0; round < kRounds; ++round) {
-    for_each([&](Sum& sum) MOE_VECTOR_LAMBDA {
-      // The 16-bit product is an instruction of its own, which must not be
-      // hoisted.
-      const Words weights = kArithmetic == Arithmetic::kInt16
-                                ? hn::BitCast(WordTag(), sum)
-                                : input;
-      sum = MultiplyAdd<kArithmetic>(weights, input, sum);
-    });
-  }
-  for_each([&](Sum& sum)
-               MOE_VECTOR_LAMBDA { hwy::PreventElision(hn::GetLane(sum)); });
-  return kRounds * 12 * LaneCount() * values_per_word * 2;
+  WithVectors<kSums>(hn::Zero(d), [&](const auto& for_each) MOE_VECTOR_LAMBDA {
+    for_each([&](int /*index*/, Sum& sum)
+                 MOE_VECTOR_LAMBDA { sum = unknown(d); });
+    for (int64_t round = 0; round < kRounds; ++round) {
+      for_each([&](int /*index*/, Sum& sum) MOE_VECTOR_LAMBDA {
+        if constexpr (kInstruction == Instruction::kBytePairs) {
+          // The multiplies alone: no kernel can do more.
+          sum = hn::BitCast(d, hn::SatWidenMulPairwiseAdd(
+                                   Int16Tag(), hn::BitCast(ByteTag(), sum),
+                                   hn::BitCast(Int8Tag(), input)));
+        } else if constexpr (kInstruction == Instruction::kWidenedBytes) {
+          // Its products must not be hoisted out of the loop.
+          sum = MultiplyAdd<kInstruction>(hn::BitCast(WordTag(), sum), input,
+                                          sum);
+        } else {
+          sum = MultiplyAdd<kInstruction>(input, input, sum);
+        }
+      });
+    }
+    for_each([&](int /*index*/, Sum& sum)
+                 MOE_VECTOR_LAMBDA { hwy::PreventElision(hn::GetLane(sum)); });
+  });
+  return kRounds * kSums * LaneCount() * ValuesPerWord(kInstruction) *
+         (kInstruction == Instruction::kByteMatrix ? 4 : 2);
 }
 
-int64_t RunPeak(Format::Type type) {
-  const Arithmetic arithmetic = ArithmeticFor({type}, kHasBf16Dot, kHasInt8Dot);
-  const int64_t values = ValuesPerWord(arithmetic);
-  if (arithmetic == Arithmetic::kBF16)
-    return Saturate<Arithmetic::kBF16>(values);
-  if (arithmetic == Arithmetic::kInt8)
-    return Saturate<Arithmetic::kInt8>(values);
-  if (arithmetic == Arithmetic::kInt16)
-    return Saturate<Arithmetic::kInt16>(values);
-  return Saturate<Arithmetic::kF32>(values);
+// With the CPU's fastest instruction for operands as wide as those of `like`.
+int64_t RunPeak(Instruction like) {
+  int64_t (*fastest)() = nullptr;
+  ForEachInstruction([&](auto instruction) {
+    if (ValuesPerWord(instruction) <= ValuesPerWord(like) &&
+        CanUse(FeaturesFor(instruction))) {
+      fastest = Saturate<instruction>;
+    }
+  });
+  return fastest();
 }
 
 void ReadMemory(const uint32_t* words, int64_t count, int64_t streams,
@@ -88,8 +94,6 @@ void ReadMemory(const uint32_t* words, int64_t count, int64_t streams,
   hwy::PreventElision(hn::GetLane(seen));
 }
 
-const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
-
 }  // namespace
 }  // namespace moe::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -99,7 +103,6 @@ namespace moe {
 
 HWY_EXPORT(RunPeak);
 HWY_EXPORT(ReadMemory);
-HWY_EXPORT(TargetName);
 
 namespace bench {
 namespace {
@@ -107,10 +110,17 @@ namespace {
 constexpr int64_t kSlices = 8;
 constexpr int64_t kTaskBytes = 2 << 20;
 
+Instruction InstructionFor(const Format& format) {
+  const std::optional<Kernel> kernel = Kernel::For(format);
+  return kernel ? kernel->instruction : FloatTilesFor(format).instruction();
+}
+
 }  // namespace
 
 HostCeilings::HostCeilings(Context& context, const Format& format)
-    : context_(context), format_(format), memory_(kBeyondCaches) {
+    : context_(context),
+      instruction_(InstructionFor(format)),
+      memory_(kBeyondCaches) {
   context_.executor().Run(
       kBeyondCaches / kTaskBytes, [&](int64_t task, int /*worker*/) {
         std::memset(memory_.As<char>() + task * kTaskBytes, 1, kTaskBytes);
@@ -142,13 +152,11 @@ double HostCeilings::SamplePeak() {
   int64_t operations = 0;
   const Stopwatch stopwatch;
   context_.executor().Run(tasks, [&](int64_t task, int /*worker*/) {
-    const int64_t done = HWY_DYNAMIC_DISPATCH(RunPeak)(format_.type);
+    const int64_t done = HWY_DYNAMIC_DISPATCH(RunPeak)(instruction_);
     if (task == 0) operations = done;
   });
   return static_cast<double>(operations * tasks) / stopwatch.Seconds();
 }
-
-const char* SimdTarget() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
 
 }  // namespace bench
 

@@ -10,6 +10,7 @@
 #include "moe/base/buffer.h"
 #include "moe/base/context.h"
 #include "moe/formats/format.h"
+#include "moe/kernels/instruction.h"
 
 namespace moe::bench {
 
@@ -26,8 +27,8 @@ class Ceilings {
   virtual double SamplePeak() = 0;
 };
 
-// Reads memory, and runs the instruction that multiplies `format` on this CPU,
-// from registers alone.
+// Reads memory, and runs the CPU's fastest multiply for operands of the width
+// that `format` is multiplied in, from registers alone.
 class HostCeilings final : public Ceilings {
  public:
   HostCeilings(Context& context, const Format& format);
@@ -44,13 +45,10 @@ class HostCeilings final : public Ceilings {
   double Sample(Reader reader);
 
   Context& context_;
-  Format format_;
+  Instruction instruction_;
   Buffer memory_;
   int64_t next_slice_ = 0;
 };
-
-// The name of the SIMD target that kernels run on, such as "AVX2".
-const char* SimdTarget();
 
 }  // namespace moe::bench
 

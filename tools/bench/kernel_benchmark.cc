@@ -1,19 +1,19 @@
 // The kernels on one thread, with their data in cache. `moe bench` times whole
 // layers against memory.
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "backends/highway/kernels/product.h"
 #include "benchmark/benchmark.h"
 #include "moe/base/buffer.h"
+#include "moe/kernels/panel_product.h"
 #include "moe/simd/rows.h"
 #include "moe/simd/scores.h"
 #include "moe/simd/top_k.h"
-#include "moe/simd/transpose.h"
 
 namespace moe {
 namespace {
@@ -27,9 +27,15 @@ std::vector<float> RandomValues(int64_t count, uint64_t seed) {
 }
 
 Format FormatOf(benchmark::State& state) {
-  const Format format{static_cast<Format::Type>(state.range(0))};
+  const Format format =
+      Format::FromName(Format::Names().at(state.range(0))).value_or(Format());
   state.SetLabel(std::string(format.name()));
   return format;
+}
+
+Panels PanelsFor(const Format& format) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): all built-in ones do.
+  return {*Kernel::For(format), format, kCols};
 }
 
 class Discard final : public TileSink {
@@ -49,11 +55,10 @@ void MultiplyPanel(benchmark::State& state) {
   for (int64_t r = 0; r < kPanel; ++r)
     format.Encode(RandomValues(kCols, r), &encoded[r * row_words]);
   const Buffer panel(kPanel * row_words * 4);
-  TransposeWords(encoded.data(), row_words, kPanel, row_words,
-                 panel.As<uint32_t>(), kPanel);
+  const Panels panels = PanelsFor(format);
+  panels.Pack(encoded.data(), panel.As<uint32_t>());
 
-  const Product product =
-      Product::Forward(TileKernels::ForThisCpu(), format, kCols);
+  const PanelProduct product(panels);
   const int64_t stride = RoundUp(product.input().row_words(), 32) + 16;
   const Buffer inputs(rows * stride * 4);
   for (int64_t r = 0; r < rows; ++r) {
@@ -61,7 +66,7 @@ void MultiplyPanel(benchmark::State& state) {
                                RandomValues(kCols, kPanel + r).data(),
                                inputs.As<uint32_t>() + r * stride);
   }
-  const ProductJob job{panel.As<uint32_t>(),
+  const ProductJob job{panel.As<std::byte>(),
                        {{inputs.As<float>(), rows, stride}, nullptr, 0, rows},
                        0,
                        1};
@@ -73,7 +78,7 @@ BENCHMARK(MultiplyPanel)
     ->ArgsProduct({benchmark::CreateDenseRange(0, 7, 1), {1, 4, 8, 32, 126}});
 
 void PrepareInputRow(benchmark::State& state) {
-  const InputLayout layout(TileKernels::ForThisCpu(), FormatOf(state), kCols);
+  const InputLayout layout = PanelProduct(PanelsFor(FormatOf(state))).input();
   const std::vector<float> values = RandomValues(kCols, 1);
   std::vector<uint32_t> words(layout.row_words());
   while (state.KeepRunning())

@@ -16,10 +16,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "hwy/targets.h"
 #include "moe/base/memory.h"
 #include "moe/base/names.h"
 #include "moe/config/json.h"
+#include "moe/kernels/cpu.h"
 #include "tools/bench/device_ceilings.h"
 #include "tools/bench/device_workload.h"
 #include "tools/bench/measure.h"
@@ -76,16 +76,10 @@ absl::StatusOr<std::vector<int64_t>> ReadTokenCounts(std::string_view list) {
 }
 
 absl::Status ChooseSimdTarget(const std::string& wanted) {
-  if (wanted.empty()) return absl::OkStatus();
-  std::vector<std::string> names;
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    names.push_back(absl::AsciiStrToLower(hwy::TargetName(target)));
-    if (names.back() != absl::AsciiStrToLower(wanted)) continue;
-    hwy::DisableTargets(target - 1);  // Better targets have lower bits.
-    return absl::OkStatus();
-  }
+  if (UseInstructionSet(absl::AsciiStrToLower(wanted))) return absl::OkStatus();
   return UsageError(absl::StrCat(
-      "--simd: ", UnknownName("target for this CPU", wanted, names)));
+      "--simd: ",
+      UnknownName("target for this CPU", wanted, InstructionSets())));
 }
 
 absl::Status CheckFlags(const BenchFlags& flags) {
@@ -115,7 +109,7 @@ void PrintJson(int64_t tokens, const bench::Measurement& measured, int threads,
   row["bandwidth_gbs"] = measured.bandwidth / 1e9;
   if (measured.graph_seconds > 0)
     row["graph_ms"] = measured.graph_seconds * 1e3;
-  if (!on_device) row["simd"] = bench::SimdTarget();
+  if (!on_device) row["simd"] = absl::AsciiStrToUpper(InstructionSetName());
   row["threads"] = threads;
   row["ranks"] = RankCount();
   row["sent_bytes_per_token"] =
@@ -154,7 +148,9 @@ void PrintHeading(const ChosenLayer& chosen, int threads, bool on_device) {
   absl::PrintF(
       "%s, %s weights, %s backend, %s, threads: %d%s\n\n", config.router.type,
       config.experts.weights.name(), config.backend.type,
-      on_device ? "tensors on the device" : bench::SimdTarget(), threads,
+      on_device ? "tensors on the device"
+                : absl::AsciiStrToUpper(InstructionSetName()),
+      threads,
       RankCount() > 1 ? absl::StrCat(" on each of ", RankCount(), " ranks")
                       : "");
   absl::PrintF("%7s %10s %9s %10s %6s %-8s %7s %6s%s\n", "tokens", "ms",
@@ -196,7 +192,7 @@ absl::StatusOr<Rig> RigFor(Context& context, MoELayer layer,
 absl::Status Bench(const BenchFlags& flags, Operands /*operands*/) {
   MOE_RETURN_IF_ERROR(CheckFlags(flags));
   // The process may go on, as Python's does.
-  const absl::Cleanup all_targets = [] { hwy::DisableTargets(0); };
+  const absl::Cleanup all_targets = [] { UseInstructionSet(""); };
   MOE_RETURN_IF_ERROR(ChooseSimdTarget(flags.simd));
   MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts,
                        ReadTokenCounts(flags.tokens));
