@@ -85,26 +85,24 @@ class TokenAdder final : public TileSink {
   Tensor y_;
 };
 
-// Keeps each row's sums, with the panels side by side or one after another.
 class SumKeeper final : public TileSink {
  public:
-  SumKeeper(float* kept, int64_t row_stride, int64_t panel_stride)
-      : kept_(kept), row_stride_(row_stride), panel_stride_(panel_stride) {}
+  explicit SumKeeper(Tensor kept) : kept_(kept) {}
 
-  void Expect(const TileSums& /*sums*/) const override {}
+  void Expect(const TileSums& sums) const override {
+    for (int64_t r = sums.first; r < sums.first + sums.count; ++r)
+      PrefetchBytes(kept_.At(r, sums.panel * kPanel), kPanel * sizeof(float));
+  }
 
   void Take(const TileSums& sums) const override {
-    float* panel = kept_ + sums.panel * panel_stride_;
     for (int64_t r = 0; r < sums.count; ++r) {
       std::copy_n(sums.values + r * kPanel, kPanel,
-                  panel + (sums.first + r) * row_stride_);
+                  kept_.Row(sums.first + r) + sums.panel * kPanel);
     }
   }
 
  private:
-  float* kept_;
-  int64_t row_stride_;
-  int64_t panel_stride_;
+  Tensor kept_;
 };
 
 // Runs one thread's jobs, each a step late, so that it knows what to prefetch.
@@ -207,27 +205,39 @@ void ForEachGroupOfTokens(const Plan& plan, int64_t begin, int64_t end,
   }
 }
 
-// For few rows and many threads: keeps every row's sums, then adds them up.
-void KeepThenSum(const GroupedProduct& all, Context& context, int64_t tokens,
-                 const TileSink& adder) {
-  const int64_t rows = all.plan.rows();
-  float* const kept =
-      context.scratch().Allocate<float>(all.panels * rows * kPanel).data();
-  RunTiles(all, context, SumKeeper(kept, kPanel, rows * kPanel));
-  const int64_t ranges =
-      std::min(tokens, CeilDiv(int64_t{2} * context.workers(), all.panels));
+// Every row's sums, in scratch memory.
+Tensor KeepSums(const GroupedProduct& all, Context& context) {
+  const Tensor sums = context.scratch().AllocateTensor(
+      DType::kF32, all.plan.rows(), all.panels * kPanel);
+  RunTiles(all, context, SumKeeper(sums));
+  return sums;
+}
+
+// For few rows and many threads: keeps every row's sums, then adds them up. A
+// task takes whole rows, which stream best, unless the tokens are too few.
+void KeepThenSum(const GroupedProduct& all, Context& context,
+                 const float* weights, Tensor y) {
+  const Plan& plan = all.plan;
+  const Tensor kept = KeepSums(all, context);
+  const int64_t wanted = int64_t{2} * context.workers();
+  const int64_t ranges = std::min(y.rows, wanted);
+  const int64_t width = CeilDiv(all.panels, CeilDiv(wanted, ranges)) * kPanel;
+  const int64_t strips = CeilDiv(y.cols, width);
   context.ForRanges(
-      ranges * all.panels, rows * kPanel / ranges,
+      ranges * strips, CeilDiv(plan.rows() * width, ranges),
       [&](int64_t begin, int64_t end, int /*worker*/) {
         for (int64_t piece = begin; piece < end; ++piece) {
-          const int64_t panel = piece % all.panels;
-          const int64_t range = piece / all.panels;
+          const int64_t col = piece % strips * width;
+          const int64_t cols = std::min(width, y.cols - col);
+          const int64_t range = piece / strips;
           ForEachGroupOfTokens(
-              all.plan, tokens * range / ranges, tokens * (range + 1) / ranges,
+              plan, y.rows * range / ranges, y.rows * (range + 1) / ranges,
               [&](int64_t /*group*/, int64_t first, int64_t count) {
-                if (count == 0) return;
-                adder.Take({kept + (panel * rows + first) * kPanel, first,
-                            count, panel});
+                for (int64_t r = first; r < first + count; ++r) {
+                  AddScaled(weights == nullptr ? 1 : weights[r], DType::kF32,
+                            kept.At(r, col),
+                            std::span(y.Row(plan.tokens[r]) + col, cols));
+                }
               });
         }
       });
@@ -256,7 +266,7 @@ void RunSum(const GroupedProduct& all, Context& context, const float* weights,
   // Each range of tokens reads all the weights, which needs enough rows to pay.
   if (token_ranges > 1 &&
       plan.rows() < 2 * kFetchCostInRows * token_ranges * plan.groups()) {
-    return KeepThenSum(all, context, y.rows, adder);
+    return KeepThenSum(all, context, weights, y);
   }
 
   const int64_t pieces = panels * token_ranges;
@@ -311,9 +321,7 @@ void RotateRowsBack(const Context& context, Tensor sums, int64_t first,
 void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
   if (!product.rotates_outputs()) return RunTiles(*this, context, sink);
   const Arena::Scope scope(context.scratch());
-  const Tensor sums = context.scratch().AllocateTensor(DType::kF32, plan.rows(),
-                                                       panels * kPanel);
-  RunTiles(*this, context, SumKeeper(sums.Row(0), sums.stride, kPanel));
+  const Tensor sums = KeepSums(*this, context);
   RotateRowsBack(context, sums, plan.offsets.front(), [&](int64_t row) {
     for (int64_t panel = 0; panel < panels; ++panel)
       sink.Take({sums.Row(row) + panel * kPanel, row, 1, panel});

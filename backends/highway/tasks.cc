@@ -16,6 +16,11 @@ std::span<const int64_t> SplitIntoShrinkingTasks(
   int64_t left = 0;
   for (int64_t job = 0; job < jobs; ++job)
     left += panels * PanelCost(panel_bytes, rows_of(job));
+  // Threads take turns to claim a task. Many would queue for the shortest ones.
+  constexpr int64_t kClaimsPerLeastTask = 6;
+  const int64_t least = std::clamp(
+      left / shares, kLeastTaskCost,
+      kLeastTaskCost * CeilDiv(context.workers(), kClaimsPerLeastTask));
   int64_t wanted = 0;  // What the last task can still take.
   int64_t tasks = 0;
   int64_t pieces = 0;
@@ -24,7 +29,7 @@ std::span<const int64_t> SplitIntoShrinkingTasks(
     for (const int64_t end = pieces + panels; pieces < end;) {
       if (wanted < cost) {
         starts[tasks++] = pieces;
-        wanted = std::max({left / shares, kLeastTaskCost, cost});
+        wanted = std::max({left / shares, least, cost});
       }
       const int64_t taken = std::min(wanted / cost, end - pieces);
       pieces += taken;
