@@ -50,9 +50,83 @@ struct Fp8Decoder : BlockDecoder<kOn, 4> {
   }
 };
 
+// Without a wide lookup, x86 does better by way of f16, whose bits an E4M3 code
+// has but for a factor, also where it is subnormal.
+struct Fp8ByHalves : BlockDecoder<Instruction::kF32, 4> {
+  Fp8ByHalves(const StoredBlock& block, int64_t column, int pass)
+      : BlockDecoder(block, column, pass) {
+    const FloatTag d;
+    const float* scales = BlockDecoder::Scales();
+    for (int64_t i = 0; i < kPanel - column; i += LaneCount())
+      hn::Store(hn::Mul(hn::Load(d, scales + i), hn::Set(d, 256)), d,
+                scales_ + i);
+  }
+
+  const float* Scales() const { return scales_; }
+
+  // Stores each of a word's four bytes for all the lanes, and then the next.
+  static void Reorder(uint32_t* codes, int64_t words, bool undo) {
+    const hn::Rebind<uint8_t, FloatTag> narrow;
+    const WordTag d;
+    for (int64_t i = 0; i < words * kPanel; i += LaneCount()) {
+      auto* bytes = reinterpret_cast<uint8_t*>(codes + i);
+      Words stored = undo ? hn::Zero(d) : hn::Load(d, codes + i);
+      HWY_UNROLL(4)
+      for (int weight = 0; weight < 4; ++weight) {
+        const int shift = 8 * (weight / 2 + weight % 2 * 2);
+        uint8_t* run = bytes + weight * LaneCount();
+        if (undo) {
+          stored = hn::Or(stored,
+                          hn::ShiftLeftSame(
+                              hn::PromoteTo(d, hn::LoadU(narrow, run)), shift));
+        } else {
+          hn::StoreU(hn::TruncateTo(narrow, hn::ShiftRightSame(stored, shift)),
+                     narrow, run);
+        }
+      }
+      if (undo) hn::Store(stored, d, codes + i);
+    }
+  }
+
+  template <typename Emit>
+  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
+                         const Emit& emit) const {
+    const Int16Tag d;
+    const hn::Rebind<int8_t, Int16Tag> narrow;
+    const hn::Half<Int16Tag> half;
+    const auto widen = [](auto bits) MOE_VECTOR_LAMBDA {
+      return AsWords(hn::PromoteTo(
+          FloatTag(),
+          hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits)));
+    };
+    const auto* codes =
+        reinterpret_cast<const int8_t*>(parts().codes + word * kPanel + column);
+    HWY_UNROLL(2)
+    for (int64_t pair = 0; pair < 2; ++pair) {
+      // The exponent's top bit has a copy of the sign. Adding one flips it for
+      // NaN alone, which is the one code that must have it set.
+      const Shorts shifted = hn::ShiftLeft<7>(
+          hn::PromoteTo(d, hn::LoadU(narrow, codes + pair * 2 * LaneCount())));
+      const Shorts halves = hn::Xor(
+          shifted,
+          hn::And(hn::Add(shifted, hn::Set(d, 0x80)), hn::Set(d, 0x4000)));
+      emit(widen(hn::LowerHalf(half, halves)));
+      emit(widen(hn::UpperHalf(half, halves)));
+    }
+  }
+
+ private:
+  HWY_ALIGN float scales_[kPanel];
+};
+
 void OfferFp8(std::vector<Kernel>& kernels) {
   ForEachFloatInstruction([&](auto instruction) {
-    kernels.push_back(DecodingKernel<Fp8Decoder<instruction>>());
+    if constexpr (kIsAvx && !kHasWideLookup) {
+      kernels.push_back(DecodingKernel<Fp8ByHalves>());
+      kernels.back().reorder = Fp8ByHalves::Reorder;
+    } else {
+      kernels.push_back(DecodingKernel<Fp8Decoder<instruction>>());
+    }
   });
 }
 

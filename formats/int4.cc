@@ -87,6 +87,7 @@ struct Int4Groups {
   static constexpr int kTablesInGroup = kOn == Instruction::kBytePairs ? 2 : 1;
   static constexpr int kGroupsInRun = 4 / kTablesInGroup;
   static constexpr int kSteps = 4 * kTablesInGroup;
+  static constexpr int kGroupsInSideWord = 2 * kGroupsInRun;
   static constexpr int kNotes = 1;
   static constexpr int kRunSteps = kInt4Run / 4;
   static constexpr int kOffset = kSignedWeights ? 0 : -CoarseBase(0);
@@ -99,7 +100,7 @@ struct Int4Groups {
   static constexpr int64_t WeightAt(int64_t step, int byte) {
     constexpr int kBytesOfTable = 4 / kTablesInGroup;
     const int64_t group = step % kRunSteps / kSteps;
-    const int64_t table = group * kTablesInGroup + byte / kBytesOfTable;
+    const int64_t table = group + byte / kBytesOfTable * kGroupsInRun;
     const int64_t member = step % kSteps * kBytesOfTable + byte % kBytesOfTable;
     return step / kRunSteps * kInt4Run + 4 * member + table;
   }
@@ -136,21 +137,23 @@ struct Int4Groups {
     }
   }
 
-  static HWY_INLINE Words Factor(Block parts, int64_t group, int64_t column) {
-    const auto within =
-        static_cast<int>(static_cast<uint64_t>(group) % kGroupsInRun);
-    const Bytes multipliers =
-        Lookup16(kMultipliers.data(),
-                 TablesAt(parts.side + column,
-                          static_cast<uint64_t>(group) / kGroupsInRun));
-    if constexpr (kTablesInGroup == 1) {
-      return AsWords(hn::And(SignedByte(AsWords(multipliers), within),
-                             hn::Set(IntTag(), kFactorMask<kOn>)));
-    } else {
-      alignas(16) static constexpr auto kSpread = ByteTable<32>(
-          [](int i) { return i % 16 / 4 * 4 + i / 16 * 2 + i % 4 / 2; });
-      return AsWords(hn::ShiftRight<8>(AsShorts(hn::TableLookupBytes(
-          multipliers, hn::LoadDup128(ByteTag(), &kSpread[16 * within])))));
+  static HWY_INLINE void StoreFactors(Words side, uint32_t* factors) {
+    HWY_UNROLL(2)
+    for (int run = 0; run < 2; ++run) {
+      const Bytes tables =
+          run == 0 ? AsBytes(side) : HighNibbles(AsBytes(side));
+      const Words multipliers = AsWords(Lookup16(kMultipliers.data(), tables));
+      HWY_UNROLL(4)
+      for (int group = 0; group < kGroupsInRun;
+           ++group, factors += StripWidth()) {
+        const Shorts pairs = AsShorts(multipliers);
+        hn::Store(kTablesInGroup == 1
+                      ? AsWords(hn::And(SignedByte(multipliers, group),
+                                        hn::Set(IntTag(), kFactorMask<kOn>)))
+                      : AsWords(hn::ShiftRight<8>(
+                            group == 0 ? hn::ShiftLeft<8>(pairs) : pairs)),
+                  WordTag(), factors);
+      }
     }
   }
 
@@ -201,9 +204,9 @@ struct Int4Groups {
       }
       alignas(16) int32_t sums[4];
       hn::Store(sum, StepIntTag(), sums);
-      for (int table = 0; table < 4; table += kTablesInGroup) {
-        *notes++ = StartingNote<kOn>(kOffset, sums[table],
-                                     kTablesInGroup == 2 ? sums[table | 1] : 0);
+      for (int group = 0; group < kGroupsInRun; ++group) {
+        *notes++ = StartingNote<kOn>(kOffset, sums[group],
+                                     kTablesInGroup == 2 ? sums[group | 2] : 0);
       }
     }
   }

@@ -44,6 +44,9 @@ void FlipSigns(uint32_t* codes, int64_t words, bool /*undo*/) {
 constexpr float kMostInPair = 128 - 1;
 constexpr float kMostInSum = 255 - 2;
 constexpr int kPairRows = 4;
+// Eight steps of a strip, and some for the scales.
+constexpr uint32_t kLinesInTick =
+    kTileVectors * hn::MaxLanes(FloatTag()) / 2 + 1;
 
 [[maybe_unused]] void QuantizeForPairs(const float* values, int64_t count,
                                        uint32_t* codes, uint32_t* notes) {
@@ -112,7 +115,7 @@ HWY_NOINLINE void MultiplyPairsTile(const BlockProduct& product,
         Prefetcher prefetcher = *product.prefetcher;
         const uint64_t pairs = product.steps / 2;
         for (uint64_t pair = 0; pair < pairs; pair += 4) {
-          prefetcher.Tick();
+          prefetcher.Tick<kLinesInTick>();
           two_steps(pair);
           two_steps(pair + 1);
           two_steps(pair + 2);
@@ -125,9 +128,9 @@ HWY_NOINLINE void MultiplyPairsTile(const BlockProduct& product,
 template <Instruction kInstruction>
 void MultiplyPairs(const StoredBlock& block, BlockProduct product,
                    uint32_t* /*scratch*/) {
-  product.prefetcher->Pace(product.prefetch_bytes,
-                           kPanel / StripWidth() * product.steps / 8 *
-                               CeilDiv(product.rows, kPairRows));
+  product.prefetcher->Pace<kLinesInTick>(
+      product.prefetch_bytes, kPanel / StripWidth() * product.steps / 8 *
+                                  CeilDiv(product.rows, kPairRows));
   for (; product.column < kPanel; product.column += StripWidth()) {
     const Block parts = block.At(product.column);
     product.weights = parts.codes;
@@ -149,6 +152,7 @@ void OfferInt8(std::vector<Kernel>& kernels) {
     Kernel kernel = {.instruction = instruction,
                      .line = StripWidth(),
                      .reorder = kSignedWeights ? FlipSigns : nullptr,
+                     .streaming_lead = kStreamingLead,
                      .expand = Expand<Int8Decoder>};
     if constexpr (instruction == Instruction::kBytePairs) {
       kernel.quantizer = {QuantizeForPairs,

@@ -142,12 +142,17 @@ struct Mxfp4Groups {
     return static_cast<int>(2 * E2M1::ToFloat(code)) + kOffset;
   });
 
-  static HWY_INLINE Words Factor(Block parts, int64_t group, int64_t column) {
-    const WordTag d;
-    const Words exponents = hn::ShiftRightSame(
-        hn::Load(d, parts.side + (group >> 2) * StripWidth() + column),
-        static_cast<int>(group & 3) * 8);
-    return hn::ShiftRight<1>(hn::ShiftLeft<24>(exponents));
+  static constexpr int kGroupsInSideWord = 4;
+
+  static HWY_INLINE Words Power(Words exponents, int group) {
+    return hn::ShiftRight<1>(
+        hn::ShiftLeft<24>(hn::ShiftRightSame(exponents, 8 * group)));
+  }
+
+  static HWY_INLINE void StoreFactors(Words side, uint32_t* factors) {
+    HWY_UNROLL(4)
+    for (int group = 0; group < kGroupsInSideWord; ++group)
+      hn::Store(Power(side, group), WordTag(), factors + group * StripWidth());
   }
 
   static HWY_INLINE Floats Add(Ints sum, Words power, const uint32_t* notes,
@@ -199,7 +204,10 @@ struct Mxfp4Groups {
           return hn::Mul(
               hn::Mul(hn::ConvertTo(d, SignedByte(AsWords(twice), byte)),
                       hn::Set(d, 0.5F)),
-              hn::BitCast(d, Factor(parts, step / kSteps, 0)));
+              hn::BitCast(
+                  d, Power(hn::Load(WordTag(), parts.side + step / kSteps / 4 *
+                                                                StripWidth()),
+                           static_cast<int>(step / kSteps % 4))));
         });
   }
 };

@@ -300,13 +300,6 @@ constexpr Quantizer WholeBlockQuantizer() {
   return {QuantizeWholeBlock, kInputBlockWords};
 }
 
-// The most rows whose tile covers a whole line.
-constexpr int64_t MostRowsInOnePass(int64_t most_in_a_tile) {
-  const int64_t vectors = kPanel / hn::MaxLanes(FloatTag());
-  if (vectors == kTileVectors) return most_in_a_tile;
-  return vectors == WideTileVectors(1) ? 1 : 0;
-}
-
 template <typename Decoder>
 Kernel DecodingKernel(const Quantizer& quantizer = {}) {
   return {.instruction = Decoder::kInstruction,
@@ -320,9 +313,7 @@ Kernel DecodingKernel(const Quantizer& quantizer = {}) {
 template <typename Body>
 void ForEachFloatInstruction(const Body& body) {
   ForEachBuilt<Instruction::kBF16Dot>(body);
-  // An x86 target has the bf16 instruction on every CPU or on none.
-  if constexpr (!HWY_ARCH_X86 || !IsWorthBuilding(Instruction::kBF16Dot))
-    body(InstructionTag<Instruction::kF32>());
+  if constexpr (kMayLackBF16Dot) body(InstructionTag<Instruction::kF32>());
 }
 
 }  // namespace moe::HWY_NAMESPACE

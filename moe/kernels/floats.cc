@@ -13,15 +13,12 @@ HWY_BEFORE_NAMESPACE();
 namespace moe::HWY_NAMESPACE {
 namespace {
 
-struct Bf16Decoder : BlockDecoder<Instruction::kF32, 2> {
-  using BlockDecoder::BlockDecoder;
-
-  template <typename Emit>
-  HWY_INLINE void Decode(Bytes /*tables*/, int64_t word, int64_t column,
-                         const Emit& emit) const {
-    EmitBf16Pairs<kInstruction>(Codes(word, column), emit);
-  }
-};
+// Widening in the tile is nearly free, since it leaves the multipliers alone.
+[[maybe_unused]] void MultiplyWidened(const StoredBlock& block,
+                                      BlockProduct product, uint32_t* scratch) {
+  product.widens_bf16 = true;
+  MultiplyStored<Instruction::kF32>(block, product, scratch);
+}
 
 struct F16Decoder : BlockDecoder<Instruction::kF32, 2> {
   using BlockDecoder::BlockDecoder;
@@ -41,11 +38,19 @@ struct F16Decoder : BlockDecoder<Instruction::kF32, 2> {
   }
 };
 
+// The most rows whose tile covers a whole line.
+constexpr int64_t MostRowsInOnePass() {
+  const int64_t vectors = kPanel / hn::MaxLanes(FloatTag());
+  if (vectors == kTileVectors) return kTileRows;
+  return vectors == WideTileVectors(1) ? 1 : 0;
+}
+
 template <Instruction kInstruction>
 Kernel StoredKernel() {
   return {.instruction = kInstruction,
           .multiply = MultiplyStored<kInstruction>,
-          .most_streamed_rows = MostRowsInOnePass(kTileRows)};
+          .most_streamed_rows = MostRowsInOnePass(),
+          .streaming_lead = kStreamingLead};
 }
 
 void OfferF32(std::vector<Kernel>& kernels) {
@@ -54,14 +59,9 @@ void OfferF32(std::vector<Kernel>& kernels) {
 
 void OfferBf16(std::vector<Kernel>& kernels) {
   ForEachFloatInstruction([&](auto instruction) {
-    if constexpr (instruction == Instruction::kBF16Dot) {
-      kernels.push_back(StoredKernel<instruction>());
-    } else {
-      kernels.push_back(
-          {.instruction = instruction,
-           .multiply = DecodeAndMultiply<Bf16Decoder>,
-           .most_streamed_rows = MostRowsInOnePass(kFusedTileRows)});
-    }
+    kernels.push_back(StoredKernel<instruction>());
+    if constexpr (instruction == Instruction::kF32)
+      kernels.back().multiply = MultiplyWidened;
   });
 }
 

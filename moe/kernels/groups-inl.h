@@ -9,7 +9,8 @@
 // A `Groups` class has:
 //   kInstruction, kSteps in a group, kTable, and kNotes words for each group,
 //   the first of which starts its sums;
-//   Factor(parts, group, column), a vector that the group's rows share;
+//   StoreFactors(side, factors), which turns a vector of side words into a
+//   vector for each of their kGroupsInSideWord groups, a line apart;
 //   TotalTag, and Add(sum, factor, notes, total).
 
 #if defined(MOE_KERNELS_GROUPS_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -43,9 +44,22 @@ HWY_INLINE Bytes NibblesAt(const uint32_t* codes, int64_t step,
   return (step & 1) == 0 ? pairs : HighNibbles(pairs);
 }
 
+// The prefetches in a group's time. One tile fetches all the weights, and two
+// or more share that.
+template <typename Groups>
+constexpr uint32_t LinesInTick(Source source) {
+  const int lines =
+      Groups::kSteps / 2 * kTileVectors * hn::MaxLanes(FloatTag()) / 16;
+  return (source == Source::kCodes ? lines : lines / 2) + 1;
+}
+
+// `scratch` has each group's factors, and from kKeptWeights on any weights.
+inline constexpr int64_t kKeptWeights = kLongestBlock / 16 * kPanel;
+
 template <typename Groups, int kRows, Source kSource>
-HWY_NOINLINE void MultiplyGroups(Block parts, const BlockProduct& product,
-                                 int64_t first, uint32_t* kept) {
+HWY_NOINLINE void MultiplyGroups(const uint32_t* codes,
+                                 const BlockProduct& product, int64_t first,
+                                 uint32_t* scratch) {
   using TotalTag = typename Groups::TotalTag;
   constexpr int kSteps = Groups::kSteps;
   const WordTag d;
@@ -62,7 +76,8 @@ HWY_NOINLINE void MultiplyGroups(Block parts, const BlockProduct& product,
     for (int vector = 0; vector < kTileVectors; ++vector)
       hn::Store(hn::Zero(dt), dt, total_at(row, vector));
   }
-  // A group's kept weights are followed by its factors.
+  const uint32_t* factors = scratch;
+  uint32_t* kept = scratch + kKeptWeights;
   const auto fetch = [&](int step, int vector,
                          const auto& decode) MOE_VECTOR_LAMBDA {
     uint32_t* place = kept + step * StripWidth() + vector * LaneCount();
@@ -73,14 +88,12 @@ HWY_NOINLINE void MultiplyGroups(Block parts, const BlockProduct& product,
   };
 
   Prefetcher prefetcher = *product.prefetcher;
-  const uint32_t* codes = parts.codes;
   int64_t word = product.word;
   int64_t note = product.notes + kInputBlockWords;
-  for (int64_t group = 0, groups = product.steps / kSteps; group < groups;
-       ++group, word += kSteps, note += Groups::kNotes,
-               codes += kSteps / 2 * StripWidth(),
-               kept += (kSteps + 1) * StripWidth()) {
-    prefetcher.Tick();
+  for (const int64_t end = word + product.steps; word < end; word += kSteps,
+                     note += Groups::kNotes, codes += kSteps / 2 * StripWidth(),
+                     kept += kSteps * StripWidth(), factors += StripWidth()) {
+    prefetcher.Tick<LinesInTick<Groups>(kSource)>();
     WithTile<kRows, kTileVectors>(
         hn::Zero(IntTag()), [&](const auto& for_each_sum) MOE_VECTOR_LAMBDA {
           if constexpr (!kSignedWeights) {
@@ -121,9 +134,7 @@ HWY_NOINLINE void MultiplyGroups(Block parts, const BlockProduct& product,
           }
           across(
               [&](int vector) MOE_VECTOR_LAMBDA {
-                return fetch(kSteps, vector, [&]() MOE_VECTOR_LAMBDA {
-                  return Groups::Factor(parts, group, vector * LaneCount());
-                });
+                return hn::Load(d, factors + vector * LaneCount());
               },
               [&](int row, int vector, Ints& sum, Words factor)
                   MOE_VECTOR_LAMBDA {
@@ -151,27 +162,41 @@ void MultiplyByGroups(const StoredBlock& block, BlockProduct product,
   const int64_t decoding = rows == kMostDecodingRows + 1
                                ? kMostDecodingRows - 1
                                : std::min<int64_t>(rows, kMostDecodingRows);
-  product.prefetcher->Pace(product.prefetch_bytes,
-                           kPanel / StripWidth() * product.steps /
-                               Groups::kSteps *
-                               (1 + CeilDiv(rows - decoding, kTileRows)));
+  const int64_t ticks = kPanel / StripWidth() * product.steps / Groups::kSteps;
+  if (rows == decoding) {
+    product.prefetcher->Pace<LinesInTick<Groups>(Source::kCodes)>(
+        product.prefetch_bytes, ticks);
+  } else {
+    product.prefetcher->Pace<LinesInTick<Groups>(Source::kKept)>(
+        product.prefetch_bytes,
+        ticks * (1 + CeilDiv(rows - decoding, kTileRows)));
+  }
+  const int64_t side_words =
+      block.words - block.code_words - block.header_words;
   for (; product.column < kPanel; product.column += StripWidth()) {
     const Block parts = block.At(product.column);
     if (block.header_words > 0)
       product.column_scales = reinterpret_cast<const float*>(parts.header);
+    for (int64_t word = 0; word < side_words; ++word) {
+      for (int64_t lane = 0; lane < StripWidth(); lane += LaneCount()) {
+        Groups::StoreFactors(
+            hn::Load(WordTag(), parts.side + word * StripWidth() + lane),
+            scratch + word * Groups::kGroupsInSideWord * StripWidth() + lane);
+      }
+    }
     TileObserver* const observer =
         product.column + StripWidth() == kPanel ? product.observer : nullptr;
     Observed(observer, 0, decoding, [&] {
       if (rows == decoding) {
         return WithRowCount<1, kMostDecodingRows>(rows, [&](auto count) {
-          MultiplyGroups<Groups, count, Source::kCodes>(parts, product, 0,
+          MultiplyGroups<Groups, count, Source::kCodes>(parts.codes, product, 0,
                                                         scratch);
         });
       }
       WithRowCount<kMostDecodingRows - 1, kMostDecodingRows>(
           decoding, [&](auto count) {
-            MultiplyGroups<Groups, count, Source::kCodesToKeep>(parts, product,
-                                                                0, scratch);
+            MultiplyGroups<Groups, count, Source::kCodesToKeep>(
+                parts.codes, product, 0, scratch);
           });
     });
     if (rows == decoding) continue;
@@ -180,7 +205,7 @@ void MultiplyByGroups(const StoredBlock& block, BlockProduct product,
           Observed(observer, decoding + first, tile_rows, [&] {
             WithRowCount<2, kTileRows>(tile_rows, [&](auto count) {
               MultiplyGroups<Groups, count, Source::kKept>(
-                  parts, product, decoding + first, scratch);
+                  parts.codes, product, decoding + first, scratch);
             });
           });
         });
@@ -257,6 +282,7 @@ Kernel GroupKernel() {
                                                Groups::kNotes},
           .multiply = MultiplyByGroups<Groups>,
           .most_streamed_rows = kMostDecodingRows,
+          .streaming_lead = kStreamingLead,
           .expand = Groups::Expand};
 }
 

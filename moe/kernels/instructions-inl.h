@@ -44,6 +44,10 @@ constexpr bool IsWorthBuilding(Instruction instruction) {
   return false;
 }
 
+// An x86 target has the bf16 instruction on every CPU or on none.
+inline constexpr bool kMayLackBF16Dot =
+    !HWY_ARCH_X86 || !IsWorthBuilding(Instruction::kBF16Dot);
+
 template <Instruction kInstruction>
 using InstructionTag = std::integral_constant<Instruction, kInstruction>;
 

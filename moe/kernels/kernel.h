@@ -69,6 +69,7 @@ struct Kernel {
   // Up to this many rows it reads a block once, in order, so that prefetching
   // need not be a whole block ahead.
   int64_t most_streamed_rows = 0;
+  int64_t streaming_lead = 0;  // How many bytes it is ahead then.
   // For the backward pass. Null for f32 and bf16.
   void (*expand)(const StoredBlock& block, const Expansion& to) = nullptr;
 

@@ -56,11 +56,23 @@ class Prefetcher {
     stride_ = lines_ == 0 ? 0 : (per_tick + lines_ - 1) / lines_;
   }
 
+  // The same for Tick<kLines>, whose loop costs nothing.
+  template <uint32_t kLines>
+  void Pace(int64_t bytes, int64_t ticks) {
+    const auto fetches = static_cast<uint32_t>(ticks) * kLines;
+    stride_ = address_ == nullptr
+                  ? 0
+                  : (static_cast<uint32_t>(bytes) + fetches - 1) / fetches;
+  }
+
+  template <uint32_t kLines = 0>
   void Tick() {
     // Not the weaker hint for L2 alone, which measured up to a fifth slower.
-    for (uint32_t i = 0; i < lines_; ++i, address_ += stride_)
+    for (uint32_t i = 0; i < (kLines == 0 ? lines_ : kLines);
+         ++i, address_ += stride_) {
       __builtin_prefetch(address_);
-    if (address_ >= run_end_) {
+    }
+    if (address_ >= run_end_) [[unlikely]] {
       address_ = run_end_ + gap_;
       run_end_ += pitch_;
     }

@@ -9,9 +9,6 @@ namespace {
 
 constexpr int64_t kEndless = int64_t{1} << 40;
 
-// What arrives from memory during one miss, with some to spare.
-constexpr int64_t kStreamingLead = 4 << 10;
-
 int64_t BytesOf(const StoredBlock& block) { return block.words * kPanel * 4; }
 
 }  // namespace
@@ -39,7 +36,7 @@ void PanelProduct::Run(const ProductJob& job, Workspace& workspace,
   // With one tile the weights are read as they arrive. With more, the first
   // tile needs the whole block at once.
   const int64_t lead =
-      std::min(product.rows <= kernel.most_streamed_rows ? kStreamingLead
+      std::min(product.rows <= kernel.most_streamed_rows ? kernel.streaming_lead
                                                          : BytesOf(whole),
                panel_bytes());
 

@@ -35,6 +35,12 @@ constexpr int WideTileVectors(int64_t rows) {
                     most);
 }
 
+// For Kernel::streaming_lead: what arrives from memory during one miss, and for
+// vectors that are narrower than a cache line some more, since they take the
+// weights less evenly.
+inline constexpr int64_t kStreamingLead =
+    hn::MaxLanes(FloatTag()) == kMostLanes ? 4 << 10 : 10 << 10;
+
 // Runs `product` on this target. It is in tiles.cc, to be compiled once.
 void MultiplyBlock(Instruction instruction, const BlockProduct& product);
 

@@ -68,7 +68,7 @@ HWY_INLINE void SeparatePairsOfRows(const ForEachSum& for_each_sum) {
 }
 
 // Multiplies rows `first` to `first + kRows` by weights that are ready to use.
-template <Instruction kInstruction, int kRows, int kVectors>
+template <Instruction kInstruction, bool kWidens, int kRows, int kVectors>
 HWY_NOINLINE void MultiplyTile(const BlockProduct& product, int64_t first) {
   constexpr bool kByMatrices = kInstruction == Instruction::kByteMatrix;
   const WordTag d;
@@ -90,20 +90,26 @@ HWY_NOINLINE void MultiplyTile(const BlockProduct& product, int64_t first) {
         HWY_UNROLL(6)
         for (int row = 0; row < kRows; ++row)
           rows[row] = inputs[row] + product.word;
-        const auto step = [&](uint64_t word) MOE_VECTOR_LAMBDA {
+        const auto step = [&](uint64_t word, bool odd) MOE_VECTOR_LAMBDA {
           if constexpr (kByMatrices) {
             // Bytes come in blocks with an even number of steps.
-            if (word % 2 == 0)
+            if (!odd)
               MultiplyTwoSteps<kRows>(weights, stride, rows, word,
                                       for_each_sum);
           } else {
             for_each_sum([&](int row, int vector, auto& sum) MOE_VECTOR_LAMBDA {
-              sum = MultiplyAdd<kInstruction>(
-                  hn::Load(d, weights + vector * LaneCount()),
-                  Broadcast(rows[row] + word), sum);
+              Words words = hn::Load(d, weights + vector * LaneCount());
+              if (kWidens) {
+                words = odd ? hn::And(words, hn::Set(d, 0xFFFF0000U))
+                            : hn::ShiftLeft<16>(words);
+              }
+              sum = MultiplyAdd<kInstruction>(words,
+                                              Broadcast(rows[row] + word), sum);
             });
+            // Loading the words again saves two registers.
+            if (kWidens) asm("" : "+r"(weights));
           }
-          weights += stride;
+          if (odd || !kWidens) weights += stride;
         };
 
         // In each line's worth of steps, the ticks fetch a line of the next
@@ -122,24 +128,25 @@ HWY_NOINLINE void MultiplyTile(const BlockProduct& product, int64_t first) {
             __builtin_prefetch(pair[0] + next_word + word);
             __builtin_prefetch(pair[1] + next_word + word);
           }
-          step(word);
-          step(word + 1);
-          step(word + 2);
-          step(word + 3);
+          step(word, false);
+          step(word + 1, true);
+          step(word + 2, false);
+          step(word + 3, true);
         }
         if constexpr (!IsInteger(kInstruction)) {
-          for (; word < steps; ++word) step(word);
+          for (; word < steps; ++word) step(word, word % 2 == 1);
         }
         if constexpr (kByMatrices) SeparatePairsOfRows(for_each_sum);
         *product.prefetcher = prefetcher;
       });
 }
 
-template <Instruction kInstruction>
+template <Instruction kInstruction, bool kWidens = false>
 void MultiplyStrips(BlockProduct product) {
   // Integers lie strip by strip, so they cannot have wide tiles.
-  constexpr bool kMayWiden = !IsInteger(kInstruction);
-  const bool wide = kMayWiden && product.rows <= 2 && product.columns == kPanel;
+  constexpr bool kMayBeWide = !IsInteger(kInstruction);
+  const bool wide =
+      kMayBeWide && product.rows <= 2 && product.columns == kPanel;
   const int64_t width =
       wide ? WideTileVectors(product.rows) * LaneCount() : StripWidth();
   const int64_t strips = product.columns / width;
@@ -153,10 +160,12 @@ void MultiplyStrips(BlockProduct product) {
           Observed(left == 1 ? product.observer : nullptr, first, count, [&] {
             WithRowCount<1, kTileRows>(count, [&](auto rows) {
               constexpr int kWide =
-                  kMayWiden ? WideTileVectors(rows) : kTileVectors;
+                  kMayBeWide ? WideTileVectors(rows) : kTileVectors;
               if (wide)
-                return MultiplyTile<kInstruction, rows, kWide>(product, first);
-              MultiplyTile<kInstruction, rows, kTileVectors>(product, first);
+                return MultiplyTile<kInstruction, kWidens, rows, kWide>(product,
+                                                                        first);
+              MultiplyTile<kInstruction, kWidens, rows, kTileVectors>(product,
+                                                                      first);
             });
           });
         });
@@ -173,6 +182,10 @@ auto GetMultiplyBlock() -> void (*)(Instruction, const BlockProduct&) {
 }  // namespace
 
 void MultiplyBlock(Instruction instruction, const BlockProduct& product) {
+  if constexpr (kMayLackBF16Dot) {
+    if (product.widens_bf16)
+      return MultiplyStrips<Instruction::kF32, kMayLackBF16Dot>(product);
+  }
   ForEachInstruction([&](auto built) {
     // Its sums would overflow within a block.
     if constexpr (built != Instruction::kBytePairs) {

@@ -39,6 +39,8 @@ struct BlockProduct {
   const uint32_t* weights;
   int64_t weight_stride;  // Words from one step to the next.
   int64_t steps;
+  // For kF32: each word of weights is two of bf16, and serves two steps.
+  bool widens_bf16;
   const float* column_scales;  // May be null, for floats.
 
   float* const* sums;

@@ -37,8 +37,13 @@ template <typename V>
 HWY_INLINE V Exponential(V x) {
   const hn::DFromV<V> d;
   const hn::RebindToSigned<decltype(d)> di;
+#if HWY_ARCH_X86
+  // These return their second operand if either is NaN.
+  x = hn::Max(Splat(x, -88), hn::Min(Splat(x, 89), x));
+#else
   x = IfLess(x, Splat(x, -88), Splat(x, -88),
              IfLess(Splat(x, 89), x, Splat(x, 89), x));
+#endif
   // The sum's low bits are n + 127, the exponent field of 2^n, for x = n ln 2 +
   // r.
   const V rounder = Splat(x, 0x1.8p23F + 127);
@@ -54,10 +59,16 @@ HWY_INLINE V Exponential(V x) {
   return Mul(power, hn::BitCast(d, hn::ShiftLeft<23>(hn::BitCast(di, sum))));
 }
 
+// From exp(-x).
+template <typename V>
+HWY_INLINE V FinishLogistic(V power) {
+  const V one = Splat(power, 1);
+  return hn::Div(one, Add(one, power));
+}
+
 template <typename V>
 HWY_INLINE V Logistic(V x) {
-  const V one = Splat(x, 1);
-  return hn::Div(one, Add(one, Exponential(hn::Neg(x))));
+  return FinishLogistic(Exponential(hn::Neg(x)));
 }
 
 #define MOE_FORMULA HWY_INLINE

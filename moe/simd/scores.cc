@@ -55,8 +55,14 @@ void Softmax(const float* logits, float* scores, int64_t count) {
 
 void Sigmoid(const float* logits, float* scores, int64_t count) {
   const FloatTag d;
+  // The CPU overlaps two short chains of operations better than one long one.
   ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
-    StoreSome(Logistic(LoadSome(d, logits + i, lanes)), d, scores + i, lanes);
+    StoreSome(Exponential(hn::Neg(LoadSome(d, logits + i, lanes))), d,
+              scores + i, lanes);
+  });
+  ForEachVector(count, [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+    StoreSome(FinishLogistic(LoadSome(d, scores + i, lanes)), d, scores + i,
+              lanes);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "moe/simd/top_k.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -35,6 +36,10 @@ void TopKByHeap(const float* values, int64_t count, int32_t* indices,
   }
   std::sort_heap(indices, indices + k, better);
 }
+
+// Whether one instruction moves the chosen lanes together.
+constexpr bool kCompressesFast =
+    HWY_TARGET_IS_SVE || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3);
 
 // Rows that go through each stage together.
 constexpr int64_t kRowsAtOnce = 8;
@@ -99,6 +104,56 @@ class RowSelection {
   }
 
   HWY_INLINE void FindCandidates(const float* values, int64_t count) {
+    const size_t found = kCompressesFast ? CompressCandidates(values, count)
+                                         : ListCandidates(values, count);
+    usable_ = usable_ && found < kMostCandidates;
+    found_ = usable_ ? static_cast<int64_t>(found) : 0;
+    // Padding ranks last, so that whole vectors can be ranked and placed.
+    hn::StoreU(hn::Set(FloatTag(), -INFINITY), FloatTag(),
+               candidates_ + found_);
+    hn::StoreU(hn::Zero(IntTag()), IntTag(), positions_ + found_);
+  }
+
+  // Gathers a bit for each of 32 values, and then reads off those that are set:
+  // always four, which are nearly always enough, so that no branch is missed.
+  HWY_INLINE size_t ListCandidates(const float* values, int64_t count) {
+    constexpr int kBits = 32;
+    constexpr int kAlways = 4;
+    const FloatTag d;
+    const Floats threshold = hn::Set(d, threshold_);
+    size_t found = 0;
+    for (int64_t first = 0; first < count && found < kMostCandidates - kBits;
+         first += kBits) {
+      uint64_t bits = 0;
+      const auto take = [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+        uint8_t set[8] = {};
+        hn::StoreMaskBits(
+            d, hn::Ge(LoadSomeOr(NAN, values + first + i, lanes), threshold),
+            set);
+        bits |= uint64_t{set[0]} << i | uint64_t{set[1]} << (i + 8);
+      };
+      if (first + kBits <= count) {
+        HWY_UNROLL(8)
+        for (int64_t i = 0; i < kBits; i += LaneCount()) take(i, LaneCount());
+      } else {
+        ForEachVector(count - first, take);
+      }
+      const size_t end = found + std::popcount(bits);
+      const auto place = [&] {
+        const int64_t position = first + (std::countr_zero(bits) & (kBits - 1));
+        positions_[found] = static_cast<int32_t>(position);
+        candidates_[found++] = values[position];
+        bits &= bits - 1;
+      };
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAlways; ++i) place();
+      while (bits != 0) place();
+      found = end;
+    }
+    return found < kMostCandidates - kBits ? found : kMostCandidates;
+  }
+
+  HWY_INLINE size_t CompressCandidates(const float* values, int64_t count) {
     const FloatTag d;
     const IntTag di;
     const Floats threshold = hn::Set(d, threshold_);
@@ -116,11 +171,7 @@ class RowSelection {
       position =
           hn::Add(position, hn::Set(di, static_cast<int32_t>(LaneCount())));
     });
-    usable_ = usable_ && found < kMostCandidates;
-    found_ = usable_ ? static_cast<int64_t>(found) : 0;
-    // Padding ranks last, so that whole vectors can be ranked and placed.
-    hn::StoreU(hn::Set(d, -INFINITY), d, candidates_ + found_);
-    hn::StoreU(hn::Zero(di), di, positions_ + found_);
+    return found;
   }
 
   HWY_INLINE void Rank() {
@@ -219,6 +270,54 @@ HWY_INLINE float GroupScore(const float* values, int64_t count, int64_t top) {
          hn::ReduceMax(d, hn::IfThenElse(winner, second, first));
 }
 
+// The best two of kGroups groups of whole vectors, with the lanes shared evenly
+// among the groups. Halving the lanes of two sets of groups at once does for
+// all the groups what a reduction does for one. `sum` shows any NaN.
+template <int kGroups>
+HWY_INLINE void BestTwo(const float* values, int64_t size, Floats& first,
+                        Floats& second, Floats& sum) {
+  const FloatTag d;
+  if constexpr (kGroups == 1) {
+    Floats total = first = hn::LoadU(d, values);
+    second = hn::Set(d, -INFINITY);
+    for (int64_t i = LaneCount(); i < size; i += LaneCount()) {
+      const Floats v = hn::LoadU(d, values + i);
+      second = hn::Max(second, hn::Min(first, v));
+      first = hn::Max(first, v);
+      total = hn::Add(total, v);
+    }
+    sum = hn::Add(sum, total);
+  } else {
+    Floats upper_first = first, upper_second = second;
+    BestTwo<kGroups / 2>(values, size, first, second, sum);
+    BestTwo<kGroups / 2>(values + kGroups / 2 * size, size, upper_first,
+                         upper_second, sum);
+    const Floats even = hn::ConcatEven(d, upper_first, first);
+    const Floats odd = hn::ConcatOdd(d, upper_first, first);
+    second = hn::Max(hn::Min(even, odd),
+                     hn::Max(hn::ConcatEven(d, upper_second, second),
+                             hn::ConcatOdd(d, upper_second, second)));
+    first = hn::Max(even, odd);
+  }
+}
+
+HWY_INLINE void ScoreGroups(const float* row, int64_t groups, int64_t size,
+                            int64_t top, float* scores) {
+  int64_t group = 0;
+#if !HWY_HAVE_SCALABLE
+  const FloatTag d;
+  for (; top <= 2 && size % LaneCount() == 0 && group + LaneCount() <= groups;
+       group += LaneCount()) {
+    Floats first = hn::Zero(d), second = first, sum = first;
+    BestTwo<hn::MaxLanes(d)>(row + group * size, size, first, second, sum);
+    if (!hn::AllFalse(d, hn::IsNaN(sum))) break;
+    hn::Store(top == 1 ? first : hn::Add(first, second), d, scores + group);
+  }
+#endif
+  for (; group < groups; ++group)
+    scores[group] = GroupScore(row + group * size, size, std::min(top, size));
+}
+
 // Lists the groups that are not among the best `kept`, in any order.
 HWY_INLINE void FindLosers(const float* scores, int64_t groups, int64_t kept,
                            int32_t* losers) {
@@ -249,10 +348,8 @@ void MaskGroupsOfRows(const Tensor& scores, int64_t groups, int64_t kept,
     HWY_ALIGN int32_t losers[kMostGroups];
     for (int64_t r = 0; r < rows; ++r) {
       hn::Store(hn::Set(d, -INFINITY), d, group_scores + r * stride);
-      const float* row = scores.Row(first + r);
-      for (int64_t g = 0; g < groups; ++g)
-        group_scores[r * stride + g] =
-            GroupScore(row + g * size, size, std::min(top, size));
+      ScoreGroups(scores.Row(first + r), groups, size, top,
+                  group_scores + r * stride);
     }
     for (int64_t r = 0; r < rows; ++r)
       FindLosers(group_scores + r * stride, groups, kept, losers + r * stride);

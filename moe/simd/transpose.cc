@@ -15,8 +15,9 @@ namespace {
 
 // Two perfect shuffles of a square of vectors. As many shuffles as the lane
 // count has bits transpose it.
-HWY_INLINE void ShuffleTwice(const uint32_t* from, int64_t from_stride,
-                             uint32_t* to, int64_t to_stride) {
+[[maybe_unused]] HWY_INLINE void ShuffleTwice(const uint32_t* from,
+                                              int64_t from_stride, uint32_t* to,
+                                              int64_t to_stride) {
   const WordTag d;
   const int64_t quarter = LaneCount() / 4;
   HWY_UNROLL(4)
@@ -43,6 +44,30 @@ HWY_INLINE void ShuffleTwice(const uint32_t* from, int64_t from_stride,
 HWY_INLINE void TransposeSquare(const uint32_t* from, int64_t from_stride,
                                 uint32_t* to, int64_t to_stride) {
   const WordTag d;
+#if HWY_TARGET == HWY_AVX2
+  // Shuffles across the halves of a vector are slow, so loads do that part.
+  const hn::Half<WordTag> half;
+  const hn::Repartition<uint64_t, WordTag> pairs;
+  HWY_UNROLL(2)
+  for (int64_t col = 0; col < 8; col += 4) {
+    const auto load = [&](int64_t row) MOE_VECTOR_LAMBDA {
+      return hn::Combine(d,
+                         hn::LoadU(half, from + (row + 4) * from_stride + col),
+                         hn::LoadU(half, from + row * from_stride + col));
+    };
+    const auto store = [&](Words a, Words b, int64_t row) MOE_VECTOR_LAMBDA {
+      const auto u = hn::BitCast(pairs, a), v = hn::BitCast(pairs, b);
+      hn::StoreU(hn::BitCast(d, hn::InterleaveLower(pairs, u, v)), d,
+                 to + row * to_stride);
+      hn::StoreU(hn::BitCast(d, hn::InterleaveUpper(pairs, u, v)), d,
+                 to + (row + 1) * to_stride);
+    };
+    const Words v0 = load(0), v1 = load(1), v2 = load(2), v3 = load(3);
+    store(hn::InterleaveLower(d, v0, v1), hn::InterleaveLower(d, v2, v3), col);
+    store(hn::InterleaveUpper(d, v0, v1), hn::InterleaveUpper(d, v2, v3),
+          col + 2);
+  }
+#else
   const int64_t lanes = LaneCount();
   if (lanes == 4) return ShuffleTwice(from, from_stride, to, to_stride);
   HWY_ALIGN uint32_t half_done[kMostLanes * kMostLanes];
@@ -55,6 +80,7 @@ HWY_INLINE void TransposeSquare(const uint32_t* from, int64_t from_stride,
     hn::StoreU(hn::InterleaveWholeUpper(d, v0, v1), d,
                to + (2 * i + 1) * to_stride);
   }
+#endif
 }
 
 void TransposeWords(const uint32_t* from, int64_t from_stride, int64_t rows,
