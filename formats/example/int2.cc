@@ -12,16 +12,17 @@
 
 namespace {
 
-void Decode(moe::Block block, std::span<float> values) {
+constexpr auto kDecode = [](moe::Block block, std::span<float> values) {
   const auto least = std::bit_cast<float>(block.header[0]);
   const auto step = std::bit_cast<float>(block.header[1]);
   for (size_t i = 0; i < values.size(); ++i) {
     const uint32_t code = block.codes[i / 16] >> 2 * (i % 16) & 3;
     values[i] = least + step * static_cast<float>(code);
   }
-}
+};
 
-void Encode(std::span<float> values, moe::BlockParts<uint32_t> block) {
+constexpr auto kEncode = [](std::span<float> values,
+                            moe::BlockParts<uint32_t> block) {
   const auto [least, most] = std::ranges::minmax(values);
   const float step = (most - least) / 3;
   block.header[0] = std::bit_cast<uint32_t>(least);
@@ -30,13 +31,13 @@ void Encode(std::span<float> values, moe::BlockParts<uint32_t> block) {
     const uint32_t code = std::lround((values[i] - least) / step) & 3;
     block.codes[i / 16] |= code << 2 * (i % 16);
   }
-}
+};
 
 MOE_REGISTER_FORMAT({
     .name = "int2",
     .geometry = {.block_weights = 64, .code_bits = 2, .header_words = 2},
-    .decode = Decode,
-    .encode = Encode,
+    .decode = kDecode,
+    .encode = kEncode,
 });
 
 }  // namespace
