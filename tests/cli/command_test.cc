@@ -378,6 +378,19 @@ TEST(Quantize, WritesWhatQuantisingAtLoadGives) {
   }
 }
 
+TEST(Command, TakesAFormatFromAPlugin) {
+  const std::string plugin = "--plugin=formats/example/int2.so";
+  const fs::path file = files::NewFolder() / "layers";
+  EXPECT_THAT(Succeed({"list", plugin}), HasSubstr("int2"));
+  EXPECT_THAT(Succeed({"inspect", kModel, plugin}), HasSubstr("  int2 "));
+  Succeed({"quantize", kModel, plugin, "--weights=int2", "--output", file});
+  EXPECT_THAT(Succeed({"inspect", file, plugin}), HasSubstr("weights=int2"));
+  EXPECT_TRUE(
+      files::Read(Result({"--model", file, plugin})) ==
+      files::Read(Result({"--model", kModel, plugin, "--weights=int2"})));
+  ExpectFailure({"run", "--model", file}, 1, "int2");
+}
+
 TEST(List, ShowsPluginsAndTheirOptions) {
   const std::string text = Succeed({"list"});
   for (const char* word :

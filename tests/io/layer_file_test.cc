@@ -163,11 +163,16 @@ absl::Status WriteEveryFormat(const fs::path& path) {
   for (const std::string& format : Format::Names()) {
     const int64_t index = 2 * std::ssize(layers);
     // Over 512 columns, which is several blocks in every format.
+    LayerConfig config = Config(format, 521);
+    if (format == "int4") config.experts.options["down_weights"] = "int8";
     const MoELayer& layer =
-        layers.emplace_back(MoELayer::Create(Config(format, 521)).value());
+        layers.emplace_back(MoELayer::Create(config).value());
     AddLayer(writer, context, index, StoredLayer::Of(layer));
     values.push_back(ValuesOf(layer).at("experts.gate_up"));
     writer.Add("values." + format, {std::ssize(values.back())}, values.back());
+    if (format != "int4") continue;
+    values.push_back(ValuesOf(layer).at("experts.down"));
+    writer.Add("values.down", {std::ssize(values.back())}, values.back());
   }
   writer.SetMetadata("note", "mine");
   return writer.Write(path);
@@ -183,6 +188,9 @@ void ExpectEveryFormat(const fs::path& path) {
     EXPECT_TRUE(ValuesOf(layer).at("experts.gate_up") ==
                 files::Values(path, "values." + format))
         << format;
+    if (!layer.config().experts.options.isMember("down_weights")) continue;
+    EXPECT_TRUE(ValuesOf(layer).at("experts.down") ==
+                files::Values(path, "values.down"));
   }
   EXPECT_REFUSED(file.Layer(1), "the MoE layers are 0, 2, 4, 6, 8, 10");
 }
@@ -198,6 +206,13 @@ TEST(LayerFile, HoldsSeveralLayersAndTheCallersOwnData) {
 
 TEST(LayerFile, OpensVersion1) {
   ExpectEveryFormat("tests/io/version1.safetensors");
+}
+
+TEST(LayerFile, OpensVersion2) {
+  constexpr char kStored[] = "tests/io/version2.safetensors";
+  EXPECT_THAT(LayerFile::Open(kStored)->Description(),
+              testing::EndsWith("version 2"));
+  ExpectEveryFormat(kStored);
 }
 
 // `moe train` wrote it. All that training needs must come back from it.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -96,6 +97,8 @@ absl::Status PrintSurvey(const Survey& survey) {
   absl::PrintF("\nThese layers together\n%s\nTheir memory in each format\n",
                Field("parameters", SizeText(total)));
   for (const std::string& format : Format::Names()) {
+    const std::optional<Format> usable = Format::FromName(format);
+    if (!usable || !usable->can_encode()) continue;
     MOE_ASSIGN_OR_RETURN(const LayerSummary converted, Total(survey, format));
     absl::PrintF("%s", Field(format, BytesText(converted.bytes)));
   }
