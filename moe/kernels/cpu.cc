@@ -83,7 +83,12 @@ std::vector<InstructionSet> VariantsOf(int64_t target) {
 const std::vector<InstructionSet>& AllSets() {
   static const auto* const kSets = [] {
     auto* sets = new std::vector<InstructionSet>;
-    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+#if HWY_TARGETS == HWY_STATIC_TARGET
+    const int64_t targets[] = {HWY_STATIC_TARGET};  // Needs no library.
+#else
+    const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+#endif
+    for (const int64_t target : targets) {
       for (const InstructionSet& set : VariantsOf(target)) sets->push_back(set);
     }
     return sets;

@@ -76,18 +76,25 @@ template <Instruction kInstruction>
 using SumTag = std::conditional_t<IsInteger(kInstruction), IntTag, FloatTag>;
 
 #undef MOE_ADD_PRODUCT
-#if HWY_TARGET_IS_SVE
-#define MOE_ADD_PRODUCT(extension, name, neon_lanes, sve_lanes, sum, a, b) \
-  asm(".arch_extension " extension "\n\t" name " %0.s, %1." sve_lanes      \
-      ", %2." sve_lanes                                                    \
-      : "+w"(sum)                                                          \
+#if HWY_ARCH_ARM_A64
+// GNU as 2.40 refuses these instructions by name below Armv8.2, so they are
+// given by their codes, with a symbol for the number of each register.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,"
+    "16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lmoe_v\\n, \\n\n"
+    ".set .Lmoe_z\\n, \\n\n"
+    ".endr");
+#undef MOE_ADD_ENCODED
+#define MOE_ADD_ENCODED(code, sum, a, b)                                \
+  asm(".inst " #code " | .Lmoe_%0 | (.Lmoe_%1 << 5) | (.Lmoe_%2 << 16)" \
+      : "+w"(sum)                                                       \
       : "w"(a), "w"(b))
+#endif
+#if HWY_TARGET_IS_SVE
+#define MOE_ADD_PRODUCT(neon, sve, sum, a, b) MOE_ADD_ENCODED(sve, sum, a, b)
 #elif HWY_ARCH_ARM_A64
-#define MOE_ADD_PRODUCT(extension, name, neon_lanes, sve_lanes, sum, a, b) \
-  asm(".arch_extension " extension "\n\t" name " %0.4s, %1." neon_lanes    \
-      ", %2." neon_lanes                                                   \
-      : "+w"((sum).raw)                                                    \
-      : "w"((a).raw), "w"((b).raw))
+#define MOE_ADD_PRODUCT(neon, sve, sum, a, b) \
+  MOE_ADD_ENCODED(neon, (sum).raw, (a).raw, (b).raw)
 #elif HWY_TARGET == HWY_AVX2
 #define MOE_ADD_PRODUCT(name, sum, a, b) \
   asm("%{vex%} " name " %2, %1, %0"      \
@@ -125,13 +132,13 @@ HWY_INLINE Sum MultiplyAdd(Words weights, Words input, Sum sum) {
                                               hn::BitCast(Int8Tag(), input)))));
 #if HWY_ARCH_ARM_A64
   } else if constexpr (kInstruction == kBF16Dot) {
-    MOE_ADD_PRODUCT("bf16", "bfdot", "8h", "h", sum, weights, input);
+    MOE_ADD_PRODUCT(0x6E40FC00, 0x64608000, sum, weights, input);  // bfdot
     return sum;
   } else if constexpr (kInstruction == kByteMatrix) {
-    MOE_ADD_PRODUCT("i8mm", "smmla", "16b", "b", sum, input, weights);
+    MOE_ADD_PRODUCT(0x4E80A400, 0x45009800, sum, input, weights);  // smmla
     return sum;
   } else if constexpr (kInstruction == kByteDot) {
-    MOE_ADD_PRODUCT("dotprod", "sdot", "16b", "b", sum, weights, input);
+    MOE_ADD_PRODUCT(0x4E809400, 0x44800000, sum, weights, input);  // sdot
     return sum;
 #else
   } else if constexpr (kInstruction == kBF16Dot) {

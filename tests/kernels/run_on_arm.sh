@@ -1,27 +1,24 @@
 #!/usr/bin/env bash
-# Builds kernels_test.cc for aarch64 and runs it under qemu-user: NEON, and SVE2 at several vector
-# widths. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+# Builds kernels_test.cc for aarch64 and runs it under qemu-user. One plain NEON build runs on CPUs
+# with no dot product, with one, and with bf16 and matrix products too; SVE2 runs at several widths.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir "$work/include"
-ln -s "$(tools/env/ensure.sh deps)/include/hwy" "$work/include/"
+source tests/kernels/cross.sh
 
-# Highway's library is not packaged for Arm, so each build has one target, from headers alone.
+# Usage: build NAME ARCHITECTURE
 build() {
-  mkdir "$work/$1"
-  printf '%s\n' tests/kernels/kernels_test.cc {backends/highway/kernels,moe/formats,moe/simd}/*.cc |
-    xargs -P "$(nproc)" -I{} sh -c 'exec "$@" -c {} -o "$0/$(basename {}).o"' "$work/$1" \
-      aarch64-linux-gnu-g++ -std=c++20 -O1 -DNDEBUG -ffp-contract=off -march="$2" \
-      -DHWY_COMPILE_ONLY_STATIC -I. -isystem "$work/include"
+  printf '%s\n' formats/*.cc moe/{kernels,formats,simd}/*.cc moe/weights/array_view.cc \
+    tests/kernels/kernels_test.cc | compile "$1" "$2"
   aarch64-linux-gnu-g++ -static "$work/$1"/*.o -o "$work/$1/test"
 }
 
-build neon armv8.2-a+crypto+dotprod
-qemu-aarch64 -cpu max "$work/neon/test"
+# Usage: run NAME CPU...
+run() {
+  printf '%s\n' "${@:2}" | xargs -t -P "$(nproc)" -I{} qemu-aarch64 -cpu {} "$work/$1/test"
+}
+
+build neon armv8-a
+run neon max neoverse-n1 cortex-a53
 
 build sve armv9-a+sve2-aes
-for bytes in 16 32 64; do
-  qemu-aarch64 -cpu "max,sve-default-vector-length=$bytes" "$work/sve/test"
-done
+run sve max,sve-default-vector-length={16,32,64}
