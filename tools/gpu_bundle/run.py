@@ -190,7 +190,7 @@ class Runner:
         self.outcomes[outcome] += 1
         line = f"== {step.name}: {outcome} ({detail})"
         self.write(line)
-        print(line, flush=True)
+        print(f"{line}\n", end="", flush=True)  # In one write: steps end at the same time.
 
     def write(self, text: str) -> None:
         with self.writing, self.log.open("a") as log:

@@ -27,7 +27,7 @@ WEIGHTS_PER_MMA = 8  # A thread's share of a 16 by 16 tile.
 
 
 def disassemble(path: Path) -> str:
-    ensure = [ROOT / "tools/env/ensure.sh", "disassembler"]
+    ensure = [str(ROOT / "tools/env/ensure.sh"), "disassembler"]
     programs = Path(subprocess.check_output(ensure, text=True).strip()) / "bin"
     environment = os.environ | {"NVDISASM_PATH": str(programs)}
     return subprocess.check_output(
