@@ -276,8 +276,9 @@ void RunSum(const GroupedProduct& all, Context& context, const float* weights,
       workers == 1 ? 1
       : workers >= kManyWorkers
           ? std::min(pieces, 2 * kTasksForEach * workers)
-          : workers *
-                std::clamp<int64_t>(pieces / (4 * workers), 1, kTasksForEach);
+          : workers * std::clamp<int64_t>(
+                          pieces / (all.product.panels_in_run() * workers), 1,
+                          kTasksForEach);
   const std::span<Workspace> workspaces =
       context.scratch().Allocate<Workspace>(context.workers());
   context.executor().Run(tasks, [&](int64_t task, int worker) {

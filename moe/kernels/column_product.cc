@@ -47,10 +47,14 @@ ColumnProduct::ColumnProduct(const PlainMatrix& matrix,
       interleaved_(outputs.interleaved),
       tiles_(tiles) {}
 
+int64_t ColumnProduct::panels_in_run() const { return kMostPanelsTogether; }
+
 void ColumnProduct::Run(const ProductJob& job, Workspace& workspace,
                         const TileSink& sink) const {
   const int64_t rows = job.inputs.count;
-  const int64_t together = std::min(kMostRows / rows, kMostPanelsTogether);
+  const int64_t together = std::min(
+      {Workspace::kSumRows / rows, job.end_panel - job.first_panel,
+       rows <= 2 * kTileRows ? kMostPanelsTogether : kMostPanelsTogether / 2});
   const BlockProduct product = Begin(job, workspace, together);
   // With few rows, what is being prefetched would not fit in the caches.
   const int64_t block_lines =

@@ -17,6 +17,8 @@ class ColumnProduct final : public Product {
   ColumnProduct(const PlainMatrix& matrix, const PlainOutputs& outputs,
                 const Tiles& tiles);
 
+  int64_t panels_in_run() const override;
+
   void Run(const ProductJob& job, Workspace& workspace,
            const TileSink& sink) const override;
 

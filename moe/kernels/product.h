@@ -34,9 +34,11 @@ inline constexpr int64_t kBlockSteps = 128;
 struct alignas(64) Workspace {
   uint32_t block[Kernel::kScratchWords];
   uint32_t turned[kPanel * kPanel];
-  float sums[kMostRows * kPanel];
+  // Four times what one panel needs, for products that take several at once.
+  static constexpr int64_t kSumRows = 4 * kMostRows;
+  float sums[kSumRows * kPanel];
   const uint32_t* input_rows[kMostRows + kSpareRows];
-  float* sum_rows[kMostRows];
+  float* sum_rows[kSumRows];
 };
 
 // Receives a product's results, a tile at a time.
@@ -68,6 +70,9 @@ class Product {
   // Whether each row of results still needs RotateBack, in whole panels. That
   // costs far less than undoing the rotation of the weights.
   virtual bool rotates_outputs() const { return false; }
+
+  // With fewer panels than this, a job reads memory in runs that are too short.
+  virtual int64_t panels_in_run() const { return 4; }
 
   virtual void Run(const ProductJob& job, Workspace& workspace,
                    const TileSink& sink) const = 0;

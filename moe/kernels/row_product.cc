@@ -7,38 +7,42 @@
 namespace moe {
 namespace {
 
-// With so many steps, a tile's weights stay in L1 while its inputs pass.
+// With so many steps, a tile's inputs stay in L1 while the weights pass.
 constexpr int64_t kDotSteps = 64;
-// So many rows of inputs stay in L2 while a panel's weights pass.
-constexpr int64_t kMostRowsInPass = 48;
-// How many turns ahead the weights are prefetched.
-constexpr int kLead = 2;
+// The lines that are converted together, if they must be.
+constexpr int64_t kConvertedLines = 8;
 
 }  // namespace
 
-// The order of the work. Each turn is kDotOutputs lines of one block, for the
-// rows of one pass.
+// The order of the work. Each turn is one block of some lines of half a panel.
 class RowProduct::Walk {
  public:
   Walk(const RowProduct& product, const ProductJob& job)
       : product_(product),
         job_(job),
-        passes_(CeilDiv(job.inputs.count, kMostRowsInPass)),
+        lines_(product.in_place_ ? kHalfPanel : kConvertedLines),
         matrix_(job.matrix),
         panel_(job.first_panel),
         half_(product.outputs_.HalfOf(panel_, 0)) {}
 
-  // Returns whether the panel goes on. After the job comes one panel of the
-  // next job, if there is one.
+  // Returns whether the panel goes on. After the job comes the next one.
   bool Advance() {
     const bool first_half = column_ < kHalfPanel;
-    column_ += kDotOutputs;
-    if (column_ - (first_half ? 0 : kHalfPanel) < half_.count) return true;
+    if (column_ % kHalfPanel + lines_ < half_.count) {
+      column_ += lines_;
+      return true;
+    }
     if (first_half && EnterHalf(1)) return true;
-    const bool goes_on = NextPass();
-    if (!goes_on) NextPanel();
+    first_ += product_.block_depth_;
+    if (first_ >= product_.matrix_.line_length) {
+      first_ = 0;
+      if (++panel_ == job_.end_panel) {
+        matrix_ = job_.next_matrix;
+        panel_ = job_.next_panel;
+      }
+    }
     EnterHalf(0);
-    return goes_on;
+    return first_ > 0;
   }
 
   bool ended() const { return matrix_ == nullptr; }
@@ -48,14 +52,13 @@ class RowProduct::Walk {
     return std::min(product_.block_depth_,
                     product_.matrix_.line_length - first_);
   }
-  int64_t RowsBefore(int64_t passes_on) const {
-    return job_.inputs.count * (pass_ + passes_on) / passes_;
+  int64_t lines() const {
+    return std::min(lines_, half_.count - column_ % kHalfPanel);
   }
   int64_t pitch() const { return half_.step * product_.matrix_.line_stride; }
-  // Outputs past the end repeat the last line.
-  const std::byte* Line(int64_t output) const {
+  const std::byte* first_line() const {
     return matrix_ + half_.first * product_.matrix_.line_stride +
-           std::min(column_ % kHalfPanel + output, half_.count - 1) * pitch();
+           column_ % kHalfPanel * pitch();
   }
 
  private:
@@ -65,35 +68,14 @@ class RowProduct::Walk {
     return half_.count > 0;
   }
 
-  bool NextPass() {
-    if (++pass_ < passes_) return true;
-    pass_ = 0;
-    first_ += product_.block_depth_;
-    if (first_ < product_.matrix_.line_length) return true;
-    first_ = 0;
-    return false;
-  }
-
-  void NextPanel() {
-    if (in_next_job_) {
-      matrix_ = nullptr;
-    } else if (++panel_ == job_.end_panel) {
-      in_next_job_ = true;
-      matrix_ = job_.next_matrix;
-      panel_ = job_.next_panel;
-    }
-  }
-
   const RowProduct& product_;
   const ProductJob& job_;
-  int64_t passes_;
+  int64_t lines_;
   const std::byte* matrix_;
   int64_t panel_;
   PlainOutputs::Half half_;
   int64_t first_ = 0;
-  int64_t pass_ = 0;
   int64_t column_ = 0;
-  bool in_next_job_ = false;
 };
 
 RowProduct::RowProduct(const PlainMatrix& matrix, const PlainOutputs& outputs,
@@ -103,7 +85,10 @@ RowProduct::RowProduct(const PlainMatrix& matrix, const PlainOutputs& outputs,
       matrix_(matrix),
       outputs_(outputs),
       tiles_(RowTiles::For(tiles.instruction())),
-      block_depth_(kDotSteps * tiles_.step_weights) {
+      block_depth_(kDotSteps * tiles_.step_weights),
+      in_place_(matrix.rounded ? tiles.type() == DType::kBF16 &&
+                                     matrix.stored.scalar() == Scalar::kF32
+                               : !matrix.stored.quantized()) {
   if (matrix.stored.quantized())
     block_depth_ =
         RoundUp(block_depth_, matrix.stored.geometry().block_weights);
@@ -113,31 +98,26 @@ void RowProduct::Run(const ProductJob& job, Workspace& workspace,
                      const TileSink& sink) const {
   const int64_t rows = Begin(job, workspace).rows;
   Walk walk(*this, job);
-  Walk ahead = walk;
-  for (int i = 0; i < kLead; ++i) ahead.Advance();
   for (int64_t panel = job.first_panel; panel < job.end_panel; ++panel) {
     const TileSums sums = {workspace.sums, job.inputs.first, rows, panel};
     std::fill_n(sums.values, rows * kPanel, 0.0F);
     if (rows <= kTileRows) sink.Expect(sums);
-    do {
-      Prefetcher prefetcher;
-      const int64_t first_row = walk.RowsBefore(0);
-      RowDots dots = {.rows = walk.RowsBefore(1) - first_row,
-                      .inputs = workspace.input_rows + first_row,
+    for (bool goes_on = true; goes_on;) {
+      RowDots dots = {.rows = rows,
+                      .inputs = workspace.input_rows,
                       .first = walk.first(),
                       .count = walk.count(),
-                      .sums = workspace.sum_rows + first_row,
-                      .column = walk.column(),
-                      .prefetcher = &prefetcher};
-      if (!ahead.ended()) {
-        const auto bytes = matrix_.BytesOf(ahead.first(), ahead.count());
-        prefetcher = {ahead.Line(0) + bytes.first, bytes.count, ahead.pitch()};
-        dots.prefetch_bytes = kDotOutputs * bytes.count;
-        ahead.Advance();
-      }
+                      .outputs = walk.lines(),
+                      .sums = workspace.sum_rows,
+                      .column = walk.column()};
       Fetch(walk, workspace, dots);
+      goes_on = walk.Advance();
+      dots.next_weights =
+          walk.ended() || !in_place_
+              ? dots.weights
+              : walk.first_line() + matrix_.BytesOf(walk.first(), 0).first;
       tiles_.multiply(dots);
-    } while (walk.Advance());
+    }
 
     for (int64_t half = 0; half < 2; ++half) {
       const int64_t real = outputs_.HalfOf(panel, half).count;
@@ -156,23 +136,21 @@ void RowProduct::Run(const ProductJob& job, Workspace& workspace,
 
 void RowProduct::Fetch(const Walk& walk, Workspace& workspace,
                        RowDots& dots) const {
+  if (in_place_) {
+    dots.weights = walk.first_line() + matrix_.BytesOf(dots.first, 0).first;
+    dots.pitch = walk.pitch();
+    dots.weight_type = matrix_.stored.scalar().value_or(Scalar::kF32);
+    return;
+  }
   const DType type = input().type();
-  const Scalar native = type == DType::kF32 ? Scalar::kF32 : Scalar::kBF16;
-  const auto stored = matrix_.stored.scalar();
-  // One tile widens its weights in registers. More share one copy.
-  const bool in_place = stored && !matrix_.rounded &&
-                        (stored == native || dots.rows <= tiles_.tile_rows);
-  dots.weight_type = in_place ? *stored : native;
-  for (int output = 0; output < kDotOutputs; ++output) {
-    if (in_place) {
-      dots.weights[output] = walk.Line(output) + dots.first * SizeOf(*stored);
-      continue;
-    }
-    // An odd number of cache lines apart, so that they use other cache sets.
-    uint32_t* copy =
-        workspace.block + output * (Kernel::kScratchWords / 8 + 16);
-    matrix_.Read(walk.Line(output), dots.first, dots.count, type, copy);
-    dots.weights[output] = copy;
+  auto* const copy = reinterpret_cast<std::byte*>(workspace.block);
+  dots.weights = copy;
+  // An odd number of cache lines, so that the lines use other cache sets.
+  dots.pitch = RoundUp(dots.count * SizeOf(type), 128) + 64;
+  dots.weight_type = type == DType::kF32 ? Scalar::kF32 : Scalar::kBF16;
+  for (int64_t i = 0; i < dots.outputs; ++i) {
+    matrix_.Read(walk.first_line() + i * walk.pitch(), dots.first, dots.count,
+                 type, copy + i * dots.pitch);
   }
 }
 

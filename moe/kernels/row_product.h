@@ -32,6 +32,7 @@ class RowProduct final : public Product {
   PlainOutputs outputs_;
   RowTiles tiles_;
   int64_t block_depth_;
+  bool in_place_;  // Whether the tiles can convert the weights themselves.
 };
 
 }  // namespace moe

@@ -1,13 +1,13 @@
-// Dot products of input rows with a few plain rows of weights. Each lane sums
+// Dot products of input rows with plain rows of weights. Each lane sums
 // its own share of a row, and the lanes are added at the end.
 
 #ifndef MOE_KERNELS_ROW_TILES_H_
 #define MOE_KERNELS_ROW_TILES_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "moe/kernels/instruction.h"
-#include "moe/kernels/panel.h"
 #include "moe/weights/array_view.h"
 
 namespace moe {
@@ -16,21 +16,22 @@ namespace moe {
 inline constexpr int kDotOutputs = 4;
 
 // sums[r][column + o] += the sum over i below `count` of
-// inputs[r][first + i] * weights[o][i]
+// inputs[r][first + i] * weights[o][i], for o below `outputs`. Up to three more
+// sums may change.
 struct RowDots {
   int64_t rows;
   const uint32_t* const* inputs;
   int64_t first;
   int64_t count;
 
-  const void* weights[kDotOutputs];
-  Scalar weight_type;  // bf16 if the instruction is.
+  const std::byte* weights;
+  int64_t pitch;  // Bytes from one output's weights to the next's.
+  int64_t outputs;
+  Scalar weight_type;  // With kBF16Dot, f32 is rounded, and f16 not allowed.
+  const std::byte* next_weights;  // Those of the next call, to be prefetched.
 
   float* const* sums;
   int64_t column;
-
-  Prefetcher* prefetcher;
-  int64_t prefetch_bytes;  // To be spread over these products.
 };
 
 struct RowTiles {
@@ -38,7 +39,6 @@ struct RowTiles {
   static RowTiles For(Instruction instruction);
 
   void (*multiply)(const RowDots& dots);
-  int64_t tile_rows;
   int64_t step_weights;  // Of each row, in one multiply-add.
 };
 

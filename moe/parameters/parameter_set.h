@@ -12,12 +12,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "moe/parallel/partition.h"
 #include "moe/parameters/host_parameter.h"
 #include "moe/parameters/parameter.h"
 
 namespace moe {
-
-struct Partition;
 
 class ParameterSet {
  public:

@@ -14,8 +14,8 @@ Linear Expert::Setup::AddLinear(std::string_view name,
   const std::string full_name = absl::StrCat(prefix, ".", name);
   const int64_t rows = shape.outputs * (shape.gated ? 2 : 1);
   const std::string key = absl::StrCat(name, kOwnFormatSuffix);
-  const Format format = ReadFormatName(options, key, weights,
-                                       "this matrix's format, if another");
+  const Format format =
+      ReadFormatName(options, key, weights, "this matrix's format, if another");
   Linear linear;
   linear.weight = parameters.Add(backend.NewMatrix({
       .name = full_name,
