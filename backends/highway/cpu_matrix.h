@@ -20,7 +20,7 @@ namespace moe {
 
 class CpuMatrix final : public Parameter {
  public:
-  explicit CpuMatrix(ParameterSpec spec);
+  explicit CpuMatrix(ParameterSpec given);
 
   const PanelOrder& order() const { return order_; }
   const Storage& storage() const { return storage_; }
