@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import re
 import shutil
 import tempfile
@@ -50,6 +51,8 @@ def make_case(
     name: str, v: Variant, seed: int, out: Path, quantized: Quantized | None = None
 ) -> None:
     family = FAMILIES[name]
+    if quantized:
+        v = dataclasses.replace(v, **quantized.changes)
     torch.manual_seed(zlib.crc32(f"{name}/{seed}".encode()))
     model_class = getattr(transformers, family.model)
     config = small_config(model_class.config_class, family, v)

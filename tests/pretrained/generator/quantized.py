@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +113,8 @@ class Quantized:
     family: str
     scheme: Scheme
     config: dict[str, Any]
+    changes: dict[str, Any] = field(default_factory=dict)
+    """To the sizes that the quantised cases share."""
 
     def apply(self, case: Path, full: Path) -> None:
         """Quantises the experts in `case`, and puts their dequantised values in `full`."""
@@ -138,7 +140,8 @@ QUANTIZED = {
         "mixtral", fp8(1, None, "$_scale"), compressed_config("float-quantized", FP8_ROWS)
     ),
     "fp4": Quantized("deepseek_v4", deepseek_v4_fp4, fp8_config([32, 32])),
-    "mxfp4": Quantized("gpt_oss", gpt_oss_fp4, {"quant_method": "mxfp4"}),
+    # The gradient jumps at the clamp, so no pre-activation may lie within rounding of it.
+    "mxfp4": Quantized("gpt_oss", gpt_oss_fp4, {"quant_method": "mxfp4"}, {"clamp": 6.3}),
     "int4": Quantized(
         "deepseek_v3", int4(True), compressed_config("pack-quantized", int4_weights(True))
     ),
