@@ -204,7 +204,9 @@ def test_a_frozen_layer_keeps_its_values_and_passes_gradients(config, x, weights
     assert original() is None and not any(p.requires_grad for p in moe.parameters())
     assert np.array_equal(y.detach(), layer(x.detach()))
     floats = MoE(layer)
-    assert_close(*(torch.autograd.grad(m(x).sum(), x) for m in (moe, floats)), atol=0.05, rtol=0)
+    ours, exact = (torch.autograd.grad(m(x).sum(), x)[0] for m in (moe, floats))
+    # int4's kernels round by 0.6% with VNNI and 1.2% on AVX2; the format itself by ten times that.
+    assert (ours - exact).norm() < (0.03 if weights else 1e-5) * exact.norm()
     for other in copy.deepcopy(moe), MoE(moe.to_layer(), frozen=True):
         assert torch.equal(other(x), y)
 
