@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "moe/formats/format.h"
+#include "moe/formats/ggml_type.h"
 #include "moe/formats/minifloat.h"
 #include "moe/kernels/column_product.h"
 #include "moe/kernels/cpu.h"
@@ -60,11 +61,33 @@ double ToleranceOf(const Product& product) {
   return product.input().type() == DType::kF32 ? 2e-6 : 3e-3;
 }
 
+// The error of x . W^T if `x` is rounded as ggml does for this format: to 8
+// bits, with a scale for each of its blocks. 0 for a format that is not ggml's.
+double GgmlError(const Format& format, Matrix x, Matrix& w) {
+  const GgmlType* type = nullptr;
+  for (int64_t id = 0; id < 64; ++id) {
+    const GgmlType* found = GgmlType::Find(id);
+    if (found != nullptr && found->format == format.name()) type = found;
+  }
+  if (type == nullptr) return 0;
+  const Matrix exact = Exact(x, w, false);
+  for (int64_t r = 0; r < x.rows; ++r) {
+    for (int64_t c = 0; c < x.cols; c += type->weights) {
+      const auto block =
+          x.Row(r).subspan(c, std::min(type->weights, x.cols - c));
+      const float step = LargestMagnitude(block) / 127;
+      for (float& value : block) value = step * std::round(value / step);
+    }
+  }
+  return RelativeError(Exact(x, w, false).values, exact.values);
+}
+
 void CheckProduct(const Product& product, const void* weights, Matrix& x,
-                  const Matrix& expected, const std::string& what) {
+                  const Matrix& expected, const std::string& what,
+                  double tolerance = 0) {
   const Matrix together = Multiply(product, weights, x, expected.cols, x.rows);
   ExpectAtMost(RelativeError(together.values, expected.values),
-               ToleranceOf(product), what);
+               tolerance > 0 ? tolerance : ToleranceOf(product), what);
   for (const int64_t rows : {1, 2, 5, 9}) {
     ExpectAtMost(
         RelativeError(Multiply(product, weights, x, expected.cols, rows).values,
@@ -100,7 +123,8 @@ void CheckFormat(const Format& format, int64_t rows, int64_t cols,
   Matrix grad = Matrix::Normal(13, rows, 3);
   const Matrix grad_x = Exact(grad, w, true);
   const Tiles tiles = FloatTilesFor(format);
-  CheckProduct(PanelProduct(panels), packed.data(), x, y, what);
+  CheckProduct(PanelProduct(panels), packed.data(), x, y, what,
+               1.001 * GgmlError(format, x, w));
   CheckProduct(TurnedProduct(panels, tiles, rows), packed.data(), grad, grad_x,
                what + ", transposed");
 
@@ -166,13 +190,16 @@ void CheckWorstCase(const Format& format, const std::string& what) {
   const BlockGeometry geometry = format.geometry();
   Matrix w = Matrix::Normal(rows, kCols, 10);
   std::vector<uint32_t> words = Round(format, w);
-  for (int64_t r = 0; r < rows; ++r) {
+  const int64_t weights = geometry.block_weights;
+  for (int64_t i = 0; i < rows * kCols / weights; ++i) {
     const BlockParts<uint32_t> block =
-        PartsOf(geometry, kCols, &words[r * geometry.Words(kCols)]);
+        PartsOf(geometry, weights, &words[i * geometry.Words(weights)]);
     // The largest table of int4; equal exponents in mxfp4.
-    std::fill(block.side, block.codes,
-              format.rotated() ? 0x33333333 : 0x7F7F7F7F);
-    std::fill_n(block.codes, geometry.CodeWords(kCols), kCodes[r]);
+    if (format.name() == "int4") std::fill(block.side, block.codes, 0x33333333);
+    if (format.name() == "mxfp4")
+      std::fill(block.side, block.codes, 0x7F7F7F7F);
+    std::fill_n(block.codes, geometry.CodeWords(weights),
+                kCodes[i * weights / kCols]);
   }
   Decode(format, words, w);
   const Panels panels = PanelsFor(format, kCols);
@@ -208,7 +235,17 @@ void CheckRounding(const std::string& target) {
                                          {"int4", 0.07, 4.35},
                                          {"mxfp4", 0.12, 4.25},
                                          {"fp8", 0.027, 8.25},
-                                         {"int4_grouped", 0.125, 4.25}}) {
+                                         {"int4_grouped", 0.125, 4.25},
+                                         {"q8_0", 0.006, 8.5},
+                                         {"q6_k", 0.02, 6.59},
+                                         {"q5_k", 0.04, 5.5},
+                                         {"q4_k", 0.082, 4.5},
+                                         {"q4_0", 0.088, 4.5},
+                                         {"iq4_nl", 0.09, 4.5},
+                                         {"iq4_xs", 0.09, 4.25},
+                                         {"mxfp4_gguf", 0.12, 4.25},
+                                         {"q3_k", 0.16, 3.46},
+                                         {"q2_k", 0.34, 2.625}}) {
     const Format format = Named(name);
     const Matrix original = Matrix::Normal(16, 768, 5);
     Matrix rounded = original;
@@ -299,6 +336,7 @@ void CheckTarget(const std::string& target) {
   CheckFormat(Named("int4_grouped", 32), 9, 100,
               target + " int4_grouped in groups of 32");
   CheckWeightsAreExact(Named("mxfp4"), target + " mxfp4");
+  CheckWeightsAreExact(Named("mxfp4_gguf"), target + " mxfp4_gguf");
   CheckWeightsAreExact(Named("fp8"), target + " fp8");
   CheckNanCode(target);
   CheckOutliers(target);

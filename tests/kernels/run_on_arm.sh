@@ -7,7 +7,7 @@ source tests/kernels/cross.sh
 
 # Usage: build NAME ARCHITECTURE
 build() {
-  printf '%s\n' formats/*.cc moe/{kernels,formats,simd}/*.cc moe/weights/array_view.cc \
+  printf '%s\n' formats/{.,gguf}/*.cc moe/{kernels,formats,simd}/*.cc moe/weights/array_view.cc \
     tests/kernels/kernels_test.cc | compile "$1" "$2"
   aarch64-linux-gnu-g++ -static "$work/$1"/*.o -o "$work/$1/test"
 }
