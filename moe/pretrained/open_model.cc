@@ -16,7 +16,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "moe/base/status.h"
+#include "moe/io/gguf_reader.h"
 #include "moe/io/layer_file.h"
+#include "moe/pretrained/gguf_model.h"
 #include "moe/pretrained/read_block.h"
 
 namespace moe {
@@ -43,8 +45,6 @@ constexpr std::string_view kLayerPrefixes[] = {
     "layers.",
     "blocks."};
 constexpr std::string_view kDecoderPrefix = "decoder.block.";
-
-constexpr int64_t kMostLayers = 4096;
 
 using Places = std::map<int64_t, BlockPlace>;
 
@@ -196,6 +196,7 @@ absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
   return CatchFailures([&]() -> Result {
     if (!pretrained::IsFolder(path))
       MOE_RETURN_IF_ERROR(InputFile::Open(path).status());
+    if (GgufReader::Recognizes(path)) return pretrained::OpenGguf(path);
     if (!pretrained::IsCheckpoint(path)) {
       MOE_ASSIGN_OR_RETURN(LayerFile own, LayerFile::Open(path));
       return std::make_unique<LayerFile>(std::move(own));
@@ -223,6 +224,7 @@ absl::StatusOr<std::set<std::string>> ShardsOfLayer(
 
 std::vector<std::filesystem::path> FilesOfModel(
     const std::filesystem::path& path) {
+  if (GgufReader::Recognizes(path)) return GgufReader::Parts(path);
   if (!pretrained::IsCheckpoint(path)) return {path};
   const std::filesystem::path folder = pretrained::FolderOf(path);
   std::vector<std::filesystem::path> files = {folder / pretrained::kConfig};

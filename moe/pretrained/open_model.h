@@ -20,9 +20,9 @@
 
 namespace moe {
 
-// `path` is a file of moekit's own, a Hugging Face folder or its config.json,
-// its index or one of its shards, or a model's folder in the Hugging Face
-// cache.
+// `path` is a file of moekit's own, a GGUF file or any of its parts, a Hugging
+// Face folder or its config.json, its index or one of its shards, or a model's
+// folder in the Hugging Face cache.
 absl::StatusOr<std::unique_ptr<StoredModel>> OpenModel(
     const std::filesystem::path& path);
 

@@ -43,31 +43,6 @@ std::vector<std::string> Scopes(const Block& block, const Json::Value& names) {
   return scopes;
 }
 
-// Names the plainest of our routers that has the options that are in use.
-void ChooseRouterType(Json::Value& router) {
-  const Json::Value options = router;
-  const double groups = options.get("node_groups", 1).asDouble();
-  const double kept = options.get("max_nodes_per_token", groups).asDouble();
-  const bool grouped = groups > 1 && kept != groups;
-  if (!grouped) {
-    for (const char* key :
-         {"node_groups", "max_nodes_per_token", "group_score"}) {
-      router.removeMember(key);
-    }
-  }
-  const bool bias = options["selection_bias"].asBool();
-  const bool softmax = options["score"] == "softmax";
-  if (options.isMember("type")) {
-    router.removeMember("selection_bias");
-  } else if (softmax && !bias && !grouped) {
-    router["type"] = "softmax_top_k";
-    router.removeMember("score");
-  } else {
-    router["type"] = softmax || grouped ? "node_limited" : "sigmoid_aux_free";
-    router["selection_bias"] = bias;
-  }
-}
-
 class BlockReader {
  public:
   BlockReader(const ModelConfig& model, const Schemes& schemes, int64_t layer,
@@ -322,6 +297,30 @@ class BlockReader {
 };
 
 }  // namespace
+
+void ChooseRouterType(Json::Value& router) {
+  const Json::Value options = router;
+  const double groups = options.get("node_groups", 1).asDouble();
+  const double kept = options.get("max_nodes_per_token", groups).asDouble();
+  const bool grouped = groups > 1 && kept != groups;
+  if (!grouped) {
+    for (const char* key :
+         {"node_groups", "max_nodes_per_token", "group_score"}) {
+      router.removeMember(key);
+    }
+  }
+  const bool bias = options["selection_bias"].asBool();
+  const bool softmax = options["score"] == "softmax";
+  if (options.isMember("type")) {
+    router.removeMember("selection_bias");
+  } else if (softmax && !bias && !grouped) {
+    router["type"] = "softmax_top_k";
+    router.removeMember("score");
+  } else {
+    router["type"] = softmax || grouped ? "node_limited" : "sigmoid_aux_free";
+    router["selection_bias"] = bias;
+  }
+}
 
 bool IsSparse(const Block& block, const Json::Value& names) {
   return block.HasAnyUnder("experts.") ||

@@ -16,6 +16,8 @@
 
 namespace moe::pretrained {
 
+inline constexpr int64_t kMostLayers = 4096;
+
 // Whether the block has a router or routed experts. `names` is the family's.
 bool IsSparse(const Block& block, const Json::Value& names);
 
@@ -25,6 +27,9 @@ std::set<std::string> ShardsOf(const Block& block, const Json::Value& names);
 absl::StatusOr<StoredLayer> ReadBlock(const ModelConfig& model,
                                       const Schemes& schemes, int64_t layer,
                                       Block block);
+
+// Names the plainest of our routers that has the options that are in use.
+void ChooseRouterType(Json::Value& router);
 
 }  // namespace moe::pretrained
 

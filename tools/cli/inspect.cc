@@ -128,8 +128,9 @@ absl::Status Inspect(const InspectFlags& flags, Operands operands) {
 MOE_REGISTER_COMMAND({
     .name = "inspect",
     .summary = "describes the MoE layers of a model",
-    .details = "MODEL is a Hugging Face folder, or a file that moe wrote. No "
-               "weights are read.",
+    .details =
+        "MODEL is a Hugging Face folder, a GGUF file, or a file that moe "
+        "wrote.\nNo weights are read.",
     .operands = "MODEL",
     .most_operands = 1,
     .bind = Bind<InspectFlags, Inspect>,

@@ -86,7 +86,7 @@ void LayerFlags::AddConfigTo(Parser& parser) {
 
 void LayerFlags::AddTo(Parser& parser) {
   parser.Add("--model", &model, "PATH",
-             "a Hugging Face folder, or a file that moe wrote");
+             "a Hugging Face folder, a GGUF file, or a file that moe wrote");
   parser.Add("--layer", &layer, "N",
              "the index of the model's layer (default: its first MoE layer)");
   AddConfigTo(parser);
@@ -153,7 +153,8 @@ absl::StatusOr<LayerFlags> LayerFlags::WithModel(Operands operands) const {
   if (model.empty() && !operands.empty()) flags.model = operands.front();
   if (flags.model.empty() || (!model.empty() && !operands.empty())) {
     return UsageError(
-        "name one model: a Hugging Face folder, or a file that moe wrote");
+        "name one model: a Hugging Face folder, a GGUF file, or a file that "
+        "moe wrote");
   }
   return flags;
 }
