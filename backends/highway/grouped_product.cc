@@ -113,7 +113,7 @@ class JobQueue {
       : all_(all), workspace_(workspace), sink_(sink) {}
 
   void Add(const Slice& slice, PanelRange panels) {
-    const std::byte* matrix = all_.matrix.storage().Group(slice.group);
+    const std::byte* matrix = all_.storage.Group(slice.group);
     waiting_.next_matrix = matrix;
     waiting_.next_panel = panels.first;
     Flush();
@@ -131,9 +131,9 @@ class JobQueue {
     if (all_.bias == nullptr) {
       all_.product.Run(waiting_, workspace_, sink_);
     } else {
-      const float* bias = all_.bias + group_ * all_.matrix.spec().rows();
+      const float* bias = all_.bias + group_ * all_.order.rows();
       all_.product.Run(waiting_, workspace_,
-                       BiasAdder(all_.matrix.order(), bias, sink_));
+                       BiasAdder(all_.order, bias, sink_));
     }
     waiting_.matrix = nullptr;
   }

@@ -7,10 +7,11 @@
 
 #include <cstdint>
 
-#include "backends/highway/cpu_matrix.h"
 #include "moe/base/context.h"
+#include "moe/kernels/panel_order.h"
 #include "moe/kernels/product.h"
 #include "moe/routing/plan.h"
+#include "moe/weights/storage.h"
 
 namespace moe {
 
@@ -24,7 +25,8 @@ struct GroupedProduct {
   void SumInto(Context& context, const float* weights, Tensor y) const;
 
   const Product& product;
-  const CpuMatrix& matrix;
+  const Storage& storage;
+  const PanelOrder& order;
   const float* bias;  // [groups, matrix rows], added to the sums; or null.
   int64_t panels;     // Of outputs.
   const Plan& plan;   // Its first offset need not be 0.

@@ -94,9 +94,14 @@ ConstTensor InputFor(Context& context, const Plan& plan,
 GroupedProduct ForwardProduct(const Plan& plan, const Linear& linear,
                               ConstTensor prepared, By by) {
   const CpuMatrix& matrix = MatrixOf(linear);
-  return {
-      matrix.forward(), matrix, BiasOf(linear), matrix.order().panels(), plan,
-      prepared,         by};
+  return {matrix.forward(),
+          matrix.storage(),
+          matrix.order(),
+          BiasOf(linear),
+          matrix.order().panels(),
+          plan,
+          prepared,
+          by};
 }
 
 // `grad_out` has its columns in the order of the panels, and is prepared.
@@ -108,7 +113,8 @@ GroupedProduct BackwardProduct(Context& context, const Plan& plan,
     grad_out = InStoredOrder(context, *plain, grad_out);
   }
   return {matrix.backward(),
-          matrix,
+          matrix.storage(),
+          matrix.order(),
           nullptr,
           CeilDiv(matrix.spec().cols(), kPanel),
           plan,
