@@ -25,7 +25,8 @@ const Reader& ChosenReader() {
   for (const Reader& reader : Readers()) {
     if (name != nullptr && reader.name == name) return reader;
   }
-  std::fputs("the reader must be config, safetensors or checkpoint\n", stderr);
+  std::fputs("the reader must be config, safetensors, checkpoint or gguf\n",
+             stderr);
   std::exit(2);
 }
 

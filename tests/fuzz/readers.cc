@@ -18,6 +18,7 @@
 #include "moe/pretrained/open_model.h"
 #include "moe/training/checkpoint.h"
 #include "tests/fuzz/outline.h"
+#include "tests/gguf/writer.h"
 #include "tests/io/files.h"
 
 namespace moe::fuzz {
@@ -172,10 +173,17 @@ absl::Status ReadCheckpoint(std::string_view input, const fs::path& folder) {
   return Train(context, trainer);
 }
 
+absl::Status ReadGguf(std::string_view input, const fs::path& folder) {
+  const fs::path path = folder / "model.gguf";
+  files::Write(path, files::GgufFromOutline(input));
+  return RunModel(path).status();
+}
+
 constexpr Reader kReaders[] = {
     {"config", ConfigSeeds, ReadConfig},
     {"safetensors", SafetensorsSeeds, ReadSafetensors},
-    {"checkpoint", CheckpointSeeds, ReadCheckpoint}};
+    {"checkpoint", CheckpointSeeds, ReadCheckpoint},
+    {"gguf", files::GgufOutlines, ReadGguf}};
 
 }  // namespace
 

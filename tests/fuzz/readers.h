@@ -24,7 +24,7 @@ struct Reader {
                        const std::filesystem::path& folder);
 };
 
-// "config", "safetensors" and "checkpoint".
+// "config", "safetensors", "checkpoint" and "gguf".
 std::span<const Reader> Readers();
 
 }  // namespace moe::fuzz

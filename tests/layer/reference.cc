@@ -294,6 +294,12 @@ class Model {
   std::map<std::string, ParameterSpec> specs_;
 };
 
+bool RoundsActivationsToBytes(const Format& format) {
+  const std::string_view name = format.name();
+  return format.quantized() && name != "fp8" && name != "int4_grouped" &&
+         name != "int2";
+}
+
 // Relative to the largest value. The model has the stored weights, so only the
 // rounding of activations counts.
 double Tolerance(const LayerConfig& config, DType input_type) {
@@ -302,7 +308,7 @@ double Tolerance(const LayerConfig& config, DType input_type) {
        {config.experts.weights,
         config.shared_experts.weights.value_or(config.experts.weights)}) {
     if (config.backend.type == "eigen") continue;
-    if (format.rotated() || format.name() == "mxfp4") {
+    if (RoundsActivationsToBytes(format)) {
       tolerance = std::max(tolerance, 5e-2);
     } else if (format.scalar().value_or(Scalar::kBF16) == Scalar::kBF16) {
       tolerance = std::max(tolerance, 2e-2);
