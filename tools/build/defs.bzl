@@ -2,7 +2,7 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 
-_COPTS = [
+COPTS = [
     "-std=c++20",
     "-Wall",
     "-Wextra",
@@ -11,8 +11,23 @@ _COPTS = [
     "-ffp-contract=off",
 ]
 
-def moe_library(name, copts = [], **kwargs):
-    cc_library(name = name, copts = _COPTS + copts, **kwargs)
+# Test code is not optimised, which halves its compile time.
+UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
+
+def _precompiled(header):
+    """The options and the dependencies with which a source starts from that target of this package."""
+    return [
+        select({Label("//tools/build:precompiling"): [value], "//conditions:default": []})
+        for value in ("-includetools/build/%s.h" % header, Label("//tools/build:" + header))
+    ]
+
+def moe_library(name, copts = [], implementation_deps = [], precompiled = "for_libraries", **kwargs):
+    """As cc_library. `precompiled` may be "for_tests", with UNOPTIMISED, or None for kernels."""
+    if precompiled and "srcs" in kwargs:
+        options, header = _precompiled(precompiled)
+        copts = copts + options
+        implementation_deps = implementation_deps + header
+    cc_library(name = name, copts = COPTS + copts, implementation_deps = implementation_deps, **kwargs)
 
 def moe_plugin(name, loadable = False, **kwargs):
     """A library that registers a router, an expert or a backend.
@@ -37,15 +52,16 @@ def moe_plugin(name, loadable = False, **kwargs):
         )
 
 def moe_binary(name, copts = [], **kwargs):
-    cc_binary(name = name, copts = _COPTS + copts, **kwargs)
+    cc_binary(name = name, copts = COPTS + copts, **kwargs)
 
 def moe_test(name, deps = [], copts = [], size = "small", **kwargs):
-    """A GoogleTest binary. Test code is not optimised, which halves its compile time."""
+    """A GoogleTest binary."""
+    options, header = _precompiled("for_tests")
     cc_test(
         name = name,
         size = size,
-        copts = _COPTS + ["-O0", "-U_FORTIFY_SOURCE"] + copts,
-        deps = deps + [Label("@googletest//:gtest_main")],
+        copts = COPTS + UNOPTIMISED + copts + options,
+        deps = deps + [Label("@googletest//:gtest_main")] + header,
         **kwargs
     )
 

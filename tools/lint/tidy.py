@@ -14,7 +14,7 @@ from pathlib import Path
 
 # Highway would otherwise include each kernel once for every target.
 ONE_TARGET = ["-DHWY_COMPILE_ONLY_STATIC", "-march=znver4"]
-GCC_ONLY = {"-fno-canonical-system-headers", "-fno-tree-pre", "--param=asan-use-after-return=0"}
+GCC_ONLY = re.compile(r"-fno-canonical-system-headers|-fno-tree-pre|--param=|-includetools/build/")
 # They bear on no check, and a precompiled header would have to agree on them.
 CODE_GENERATION = re.compile(
     r"-O\d|-[DU]_FORTIFY|-f(no-)?(sanitize|visibility|trapping|fp-contract)"
@@ -54,7 +54,7 @@ def write_compile_commands() -> dict[str, list[str]]:
     ]
     entries, flags = {}, {}
     for action in graph["actions"]:
-        arguments = [a for a in action["arguments"][1:] if a not in GCC_ONLY]
+        arguments = [a for a in action["arguments"][1:] if not GCC_ONLY.match(a)]
         file = arguments[arguments.index("-c") + 1]
         entries[file] = {"directory": os.getcwd(), "arguments": clang + arguments, "file": file}
         dependencies = arguments.index("-MD")  # Followed by -MF and its file.
@@ -65,7 +65,7 @@ def write_compile_commands() -> dict[str, list[str]]:
 
 
 def precompile(flags: list[str], output: str) -> str:
-    header = ["-xc++-header", "tools/lint/libraries.h", "-fpch-instantiate-templates"]
+    header = ["-xc++-header", "tools/build/libraries.h", "-fpch-instantiate-templates"]
     output_of("clang-22", *flags, *header, "-o", output)
     return output
 

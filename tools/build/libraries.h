@@ -1,7 +1,7 @@
-// What most sources include. tidy.py parses it once, instead of for each.
+// What most sources include. The build and tidy.py parse it once, not for each.
 
-#ifndef TOOLS_LINT_LIBRARIES_H_
-#define TOOLS_LINT_LIBRARIES_H_
+#ifndef TOOLS_BUILD_LIBRARIES_H_
+#define TOOLS_BUILD_LIBRARIES_H_
 
 #include <algorithm>
 #include <cmath>
@@ -29,4 +29,4 @@
 #include "gmock/gmock.h"
 #endif
 
-#endif  // TOOLS_LINT_LIBRARIES_H_
+#endif  // TOOLS_BUILD_LIBRARIES_H_
