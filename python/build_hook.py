@@ -15,6 +15,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 EXTENSION = "_core.abi3.so"
+PLUGIN_PACKAGE, PLUGIN = "integrations/llama_cpp", "libggml-moekit.so"
 # Not the C and C++ runtimes: a process has only one of each, and Python has chosen them.
 CARRIED = ("libabsl_", "libhwy", "libjsoncpp")
 # The packages whose code is in the wheel, by environment.
@@ -52,8 +53,11 @@ class BazelHook(BuildHookInterface):
         # pip builds in a temporary clone, for which no server or outputs should stay behind.
         first_build = not Path(self.root, "bazel-bin").is_symlink()
         try:
-            self.run("./bazelw", "build", *flags, f"//python:{EXTENSION}")
+            targets = f"//python:{EXTENSION}", f"//{PLUGIN_PACKAGE}:{PLUGIN}"
+            self.run("./bazelw", "build", *flags, *targets)
             self.bundle(built)
+            plugin = Path(self.root, "bazel-bin", PLUGIN_PACKAGE, PLUGIN)
+            self.copy(plugin, self.staging / PLUGIN, "$ORIGIN")
         finally:
             if first_build:
                 self.run("./bazelw", "clean", "--expunge")

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "backends/highway/tasks.h"
-#include "moe/device/transfer.h"
+#include "moe/base/clear.h"
 #include "moe/simd/quantize.h"
 #include "moe/simd/rows.h"
 
@@ -333,7 +333,9 @@ void GroupedProduct::SumInto(Context& context, const float* weights,
                              Tensor y) const {
   if (!product.rotates_outputs()) return RunSum(*this, context, weights, y);
   const Arena::Scope scope(context.scratch());
-  const Tensor sums = ScratchZeros(context, y.rows, panels * kPanel);
+  const Tensor sums =
+      context.scratch().AllocateTensor(DType::kF32, y.rows, panels * kPanel);
+  Clear(context, sums);
   RunSum(*this, context, weights, sums);
   RotateRowsBack(context, sums, 0, [&](int64_t row) {
     AddScaled(1, DType::kF32, sums.Row(row), std::span(y.Row(row), y.cols));

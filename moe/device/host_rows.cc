@@ -3,6 +3,7 @@
 #include <cstring>
 #include <span>
 
+#include "moe/base/clear.h"
 #include "moe/device/host_kernels.h"
 #include "moe/simd/rows.h"
 
@@ -62,12 +63,7 @@ void HostKernels::CopyRows(Context& context, ConstTensor from,
 }
 
 void HostKernels::FillWithZeros(const Context& context, Tensor tensor) const {
-  context.ForRanges(
-      tensor.rows, tensor.cols, [&](int64_t begin, int64_t end, int) {
-        context.stream()->FillWithZeros({tensor.At(begin), tensor.type,
-                                         end - begin, tensor.cols,
-                                         tensor.stride});
-      });
+  Clear(context, tensor);
 }
 
 void HostKernels::GatherRows(Context& context, const Plan& plan,

@@ -50,6 +50,26 @@ void ActivateTile(const ActivationStage& shared_stage,
   }
 }
 
+void GateWithTile(const Activation& shared_activation, const Tensor& shared_ups,
+                  const TileSums& shared_sums) {
+  const FloatTag d;
+  const Activation activation = shared_activation;
+  const Tensor ups = shared_ups;
+  const TileSums sums = shared_sums;
+  for (int64_t r = 0; r < sums.count; ++r) {
+    float* up = ups.Row(sums.first + r) + sums.panel * kPanel;
+    ForEachVector(
+        std::min(kPanel, ups.cols - sums.panel * kPanel),
+        [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {
+          Floats unused = hn::Zero(d);
+          StoreSome(ActivateGated(activation,
+                                  hn::Load(d, sums.values + r * kPanel + i),
+                                  LoadSome(d, up + i, lanes), unused, unused),
+                    d, up + i, lanes);
+        });
+  }
+}
+
 void ActivateTileBackward(const ActivationBackwardStage& shared_stage,
                           const TileSums& shared_sums) {
   const FloatTag d;
@@ -124,11 +144,17 @@ HWY_AFTER_NAMESPACE();
 namespace moe {
 
 HWY_EXPORT(ActivateTile);
+HWY_EXPORT(GateWithTile);
 HWY_EXPORT(ActivateTileBackward);
 HWY_EXPORT(AddTileToTokens);
 
 void ActivateTile(const ActivationStage& stage, const TileSums& sums) {
   HWY_DYNAMIC_DISPATCH(ActivateTile)(stage, sums);
+}
+
+void GateWithTile(const Activation& activation, const Tensor& ups,
+                  const TileSums& sums) {
+  HWY_DYNAMIC_DISPATCH(GateWithTile)(activation, ups, sums);
 }
 
 void ActivateTileBackward(const ActivationBackwardStage& stage,

@@ -28,6 +28,11 @@ struct ActivationStage {
 
 void ActivateTile(const ActivationStage& stage, const TileSums& sums);
 
+// For gates and ups in separate matrices. The sums are the gates, and `ups`,
+// which is f32, becomes the hidden values.
+void GateWithTile(const Activation& activation, const Tensor& ups,
+                  const TileSums& sums);
+
 // The sums are G = grad_y . W_down, so the gradient of a row's weight is
 // <G, hidden> and nothing is divided by a weight.
 struct ActivationBackwardStage {
