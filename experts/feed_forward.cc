@@ -29,6 +29,12 @@ FeedForward::FeedForward(Setup& setup, bool gated,
       "down", {.outputs = setup.d_model, .inputs = setup.hidden, .bias = bias});
 }
 
+DType FeedForward::SumType() const {
+  const DType type = backend_.SumType(up_.weight->spec().format);
+  return type == backend_.SumType(down_.weight->spec().format) ? type
+                                                               : DType::kF32;
+}
+
 absl::Status FeedForward::Forward(Context& context, const Plan& plan,
                                   ConstTensor x, Tensor y,
                                   SavedTensors* saved) const {

@@ -12,6 +12,7 @@ namespace moe {
 class FeedForward : public Expert {
  public:
   bool RunsOnDevices() const final { return true; }
+  DType SumType() const final;
 
   absl::Status Forward(Context& context, const Plan& plan, ConstTensor x,
                        Tensor y, SavedTensors* saved) const final;

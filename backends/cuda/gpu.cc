@@ -9,6 +9,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
+#include "moe/device/lender.h"
 
 namespace moe::cuda {
 namespace {
@@ -29,16 +30,10 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// The runtime has no call for this, so it finds the driver's.
 bool ThreadHasContext() {
-  constexpr unsigned kInterfaceVersion = 12000;
-  void* function = nullptr;
-  Check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function,
-                                         kInterfaceVersion, cudaEnableDefault),
-        "choosing the GPU");
   void* context = nullptr;
-  return function == nullptr ||
-         reinterpret_cast<int (*)(void**)>(function)(&context) != 0 ||
+  return reinterpret_cast<int (*)(void**)>(DriverFunction("cuCtxGetCurrent"))(
+             &context) != 0 ||
          context != nullptr;
 }
 
@@ -133,6 +128,17 @@ void Check(cudaError_t error, std::string_view doing) {
                                              cudaGetErrorString(error))));
 }
 
+void* DriverFunction(const char* name) {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion,
+                                         cudaEnableDefault),
+        "calling the driver");
+  if (function != nullptr) return function;
+  throw DeviceFailure(
+      absl::UnavailableError(absl::StrCat("the driver has no ", name)));
+}
+
 Gpu::Use::Use(const Gpu& gpu) : ordinal_(gpu.ordinal()) {
   Check(cudaGetDevice(&previous_), "choosing the GPU");
   if (previous_ == ordinal_) return;
@@ -183,14 +189,16 @@ absl::StatusOr<Gpu*> Gpu::Current(const DeviceKernels& kernels) {
 
 void* Gpu::Allocate(int64_t bytes) {
   const Use use(*this);
+  void* memory = BorrowMemory(ordinal_, bytes);
+  if (memory != nullptr) return memory;
   const RelaxedCapture relaxed;
-  void* memory = nullptr;
   Check(cudaMalloc(&memory, bytes),
         absl::StrCat("allocating ", CeilDiv(bytes, 1 << 20), " MiB"));
   return memory;
 }
 
 void Gpu::Free(void* memory) noexcept {
+  if (ReturnMemory(memory)) return;
   // There is nobody to tell. A broken GPU fails the next call too.
   CatchFailures([&] {
     const Use use(*this);

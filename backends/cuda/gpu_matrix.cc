@@ -148,6 +148,7 @@ void GpuMatrix::ReadEncoded(RowRange range, uint32_t* words) const {
 absl::Status GpuMatrix::Store(Context& context, EncodedRows source) {
   if (words_.bytes() == 0) {
     Buffer words(DeviceWords() * kWord, device());
+    gpu().Wait();  // For whoever last had the memory from its lender.
     gpu().Clear(words.As<void>(), words.bytes());
     words_ = std::move(words);
   }

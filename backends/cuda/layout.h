@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "moe/base/tensor.h"
+#include "moe/routing/plan.h"
 
 namespace moe::cuda {
 
@@ -17,6 +18,16 @@ inline bool IsAligned(ConstTensor tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
          tensor.stride % kVector == 0;
 }
+
+inline bool Fits(ConstTensor tensor, DType type, int64_t cols) {
+  return tensor.type == type && tensor.cols == cols && IsAligned(tensor);
+}
+
+// What each of a plan's rows takes of a tensor: its own row, or its token's.
+struct PlanRows {
+  ConstTensor tensor;
+  By by = By::kRow;
+};
 
 // Some of a tensor's columns. Absent if the tensor is.
 template <typename Void>

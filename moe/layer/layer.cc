@@ -34,6 +34,13 @@ SlotRouting CopyOf(Context& context, const SlotRouting& routing, Arena& arena) {
   return {routing.slots, copy(routing.experts), copy(routing.weights)};
 }
 
+// The narrowest in which both can sum. `shared` may be null.
+DType SumType(const Branch& routed, const Branch* shared = nullptr) {
+  const DType type = routed.experts().SumType();
+  return shared == nullptr || shared->experts().SumType() == type ? type
+                                                                  : DType::kF32;
+}
+
 }  // namespace
 
 // The state of one forward call.
@@ -136,7 +143,8 @@ absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
-    const Tensor sum = call.padding.NewAccumulator(side, y, call.batch.x);
+    const Tensor sum = call.padding.NewAccumulator(
+        side, y, call.batch.x, SumType(*routed_, shared_.get()));
     MOE_ASSIGN_OR_RETURN(call.routed, routed_->Forward(side, call.batch, sum,
                                                        call.keep, call.saved));
     if (shared_) {
@@ -216,7 +224,8 @@ absl::Status MoELayer::FinishExperts(Context& context, Call& call, Tensor y,
   MOE_RETURN_IF_ERROR(
       CheckShape("the output", y, call.padding.tokens(), config_.d_model));
   call.routed.plan = routed_->PlanOf(context, call.routed.router, call.keep);
-  const Tensor sum = call.padding.NewAccumulator(context, y, call.batch.x);
+  const Tensor sum =
+      call.padding.NewAccumulator(context, y, call.batch.x, SumType(*routed_));
   MOE_RETURN_IF_ERROR(routed_->experts().Forward(
       context, call.routed.plan, call.batch.x, sum, call.saved));
   call.padding.StoreAccumulator(context, sum, y);
@@ -297,7 +306,8 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
     const Batch& batch = cache.real_batch_;
     const ConstTensor real_grad_y =
         cache.padding_.RealRows(side, grad_y, side.scratch());
-    const Tensor sum = cache.padding_.NewAccumulator(side, grad_x, real_grad_y);
+    const Tensor sum = cache.padding_.NewAccumulator(
+        side, grad_x, real_grad_y, SumType(*routed_, shared_.get()));
     MOE_RETURN_IF_ERROR(routed_->Backward(side, batch, cache.routed_,
                                           cache.saved_, real_grad_y,
                                           grad_logits, sum, gradients));
@@ -329,7 +339,8 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
     const std::span<float> found =
         direct ? grad_weights : side.scratch().Allocate<float>(wanted.cols);
     const ConstTensor near_grad_y = Upload(side, grad_y);
-    const Tensor sum = cache.padding_.NewAccumulator(side, grad_x, near_grad_y);
+    const Tensor sum = cache.padding_.NewAccumulator(side, grad_x, near_grad_y,
+                                                     SumType(*routed_));
     MOE_RETURN_IF_ERROR(
         routed_->BackwardExperts(side, cache.real_batch_.x, plan, cache.saved_,
                                  near_grad_y, sum, found, gradients));

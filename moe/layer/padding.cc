@@ -93,9 +93,9 @@ Routing Padding::WithPadding(const Routing& real, Arena& arena) const {
 }
 
 Tensor Padding::NewAccumulator(Context& context, Tensor result,
-                               ConstTensor input) const {
+                               ConstTensor input, DType narrowest) const {
   if (!result.present()) return {};
-  const Tensor sum = any() || result.type != DType::kF32 ||
+  const Tensor sum = any() || SizeOf(result.type) < SizeOf(narrowest) ||
                              Overlap(result, input) ||
                              !Reaches(context, result.data)
                          ? context.scratch().AllocateTensor(

@@ -38,10 +38,11 @@ class Padding {
   // A routing of the real tokens, as one of all the tokens.
   Routing WithPadding(const Routing& real, Arena& arena) const;
 
-  // Zeroed f32 rows in which to sum the real tokens' part of `result`: `result`
-  // itself if it can serve while `input` is being read. Absent if `result` is.
-  Tensor NewAccumulator(Context& context, Tensor result,
-                        ConstTensor input) const;
+  // Zeroed rows in which to sum the real tokens' part of `result`: `result`
+  // itself if it is f32 or of type `narrowest`, and can serve while `input` is
+  // being read. Otherwise they are f32. Absent if `result` is.
+  Tensor NewAccumulator(Context& context, Tensor result, ConstTensor input,
+                        DType narrowest) const;
   // Moves the sum to `result`, whose padding becomes zero.
   void StoreAccumulator(Context& context, ConstTensor sum, Tensor result) const;
 

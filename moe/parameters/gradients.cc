@@ -31,8 +31,7 @@ void Gradients::Track(const Parameter& parameter, float* memory) {
 absl::Status Gradients::TrackRounded(const Parameter& parameter,
                                      BFloat16* memory) {
   return CatchFailures([&] {
-    if (!parameter.LivesOnDevice() || !parameter.spec().per_expert ||
-        !parameter.device()->Holds(memory)) {
+    if (!CanRound(parameter) || !parameter.device()->Holds(memory)) {
       return Invalid("the gradient of ", parameter.spec().name,
                      " must be f32: bf16 is for the routed experts' matrices, "
                      "in the memory of their device");

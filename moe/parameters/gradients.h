@@ -43,6 +43,9 @@ class Gradients {
   // rounded to bf16 as it is stored in `memory`, on that device. That saves the
   // f32 copy. Of() then clears it if no pass has, but returns nothing.
   absl::Status TrackRounded(const Parameter& parameter, BFloat16* memory);
+  static bool CanRound(const Parameter& parameter) {
+    return parameter.LivesOnDevice() && parameter.spec().per_expert;
+  }
 
   // Null is never tracked.
   bool Tracks(const Parameter* parameter) const;

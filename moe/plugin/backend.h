@@ -68,6 +68,10 @@ class Backend {
   // The type to give the values that pass between two products in `format`.
   virtual DType ActivationType(const Format& format) const = 0;
 
+  // The narrowest type that `y` and `grad_x` below may have, with a matrix in
+  // `format`. f32 always does.
+  virtual DType SumType(const Format& /*format*/) const { return DType::kF32; }
+
   // The columns that a pre-activation of this matrix needs. For a gated matrix
   // their order is the backend's own. For a plain one it is the order of the
   // outputs, and a tensor of just that many columns will do as well.
@@ -86,7 +90,7 @@ class Backend {
       Context& context, const Plan& plan, ConstTensor x,
       std::span<const Projection> projections) const;
 
-  // y[t] += w * linear(hidden[r]), in the order of the rows. `y` is f32.
+  // y[t] += w * linear(hidden[r]), in the order of the rows.
   virtual absl::Status ProjectAndSum(Context& context, const Plan& plan,
                                      ConstTensor hidden, const Linear& linear,
                                      Tensor y) const = 0;
@@ -100,8 +104,8 @@ class Backend {
       ConstTensor grad_y, Tensor grad_pre, std::span<float> grad_weights,
       Gradients& gradients) const = 0;
 
-  // The gradient of Project's linear part. Adds to grad_x[t], which is f32, if
-  // it is present, and to the tracked gradients of `linear`.
+  // The gradient of Project's linear part. Adds to grad_x[t], if it is present,
+  // and to the tracked gradients of `linear`.
   virtual absl::Status ProjectBackward(Context& context, const Plan& plan,
                                        ConstTensor x, const Linear& linear,
                                        ConstTensor grad_pre, Tensor grad_x,

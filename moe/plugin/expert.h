@@ -60,13 +60,17 @@ class Expert {
   // moe/device/rows.h. Otherwise a backend on a device is refused.
   virtual bool RunsOnDevices() const { return false; }
 
-  // y[t] += w * expert_e(x[t]) for each row of `plan`. `y` is f32. If `saved`
-  // is not null, Backward will follow.
+  // `y` and `grad_x` below are f32, or of this type. With bf16, a layer can sum
+  // in its caller's own tensors.
+  virtual DType SumType() const { return DType::kF32; }
+
+  // y[t] += w * expert_e(x[t]) for each row of `plan`. If `saved` is not null,
+  // Backward will follow.
   virtual absl::Status Forward(Context& context, const Plan& plan,
                                ConstTensor x, Tensor y,
                                SavedTensors* saved) const = 0;
 
-  // Adds to `grad_x` (f32) if it is present, and to the tracked gradients.
+  // Adds to `grad_x` if it is present, and to the tracked gradients.
   // Writes the gradient of each row's weight, unless `grad_weights` is empty.
   virtual absl::Status Backward(Context& context, const Plan& plan,
                                 ConstTensor x, const SavedTensors& saved,

@@ -21,6 +21,7 @@
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
+#include "python/binding/allocator.h"
 #include "python/binding/layer.h"
 #include "python/binding/queue.h"
 
@@ -167,7 +168,7 @@ double Forward(Layer& self, const Loan& loan, Tape& tape, const Array& x,
 void Backward(Layer& self, const Loan& loan, Tape& tape, const Array& grad_y,
               const Array& grad_x, const Dense<float>& grad_gates,
               float grad_loss,
-              const std::map<std::string, Dense<float>>& results) {
+              const std::map<std::string, nb::ndarray<nb::c_contig>>& results) {
   InStep(self, loan, [&](const Call& call) {
     const MoELayer& layer = call.layer();
     const Cache& cache = tape.ForBackward(call);
@@ -177,7 +178,12 @@ void Backward(Layer& self, const Loan& loan, Tape& tape, const Array& grad_y,
       tracked.push_back(Take(layer.parameters().Find(name)));
       CheckShape(name, {result.shape_ptr(), result.ndim()},
                  tracked.back()->spec().shape);
-      gradients.Track(*tracked.back(), result.data());
+      if (TypeOf(name, result.dtype()) == DType::kF32) {
+        gradients.Track(*tracked.back(), static_cast<float*>(result.data()));
+      } else {
+        Check(gradients.TrackRounded(*tracked.back(),
+                                     static_cast<BFloat16*>(result.data())));
+      }
     }
     const ConstTensor from = ReadRows("grad_y", Input(grad_y), call.scratch());
     const Tensor to = WriteRows("grad_x", Output(grad_x));
@@ -194,6 +200,11 @@ void Backward(Layer& self, const Loan& loan, Tape& tape, const Array& grad_y,
   });
 }
 
+// Whether Backward can write the parameter's gradient in bf16.
+bool RoundsGradient(const Layer& self, const std::string& name) {
+  return Gradients::CanRound(*Take(self.layer().parameters().Find(name)));
+}
+
 // Returns the load's ratio.
 double UpdateRouter(Layer& self, const Load& load) {
   return Take(LoadStatistics(load, load)
@@ -208,6 +219,7 @@ void BindPasses(nb::module_& module, nb::class_<Layer>& layer) {
       .def(nb::init<>())
       .def("take", &Spares::Take);
   module.def("free_spare_tapes", Queue::FreeSpareCaches);
+  module.def("allocate_with", AllocateWith);
   // A converted copy would be on no known stream, and would take the results.
   const auto given = nb::arg().noconvert();
   const auto optional = nb::arg().noconvert().none();
@@ -216,6 +228,7 @@ void BindPasses(nb::module_& module, nb::class_<Layer>& layer) {
            optional, optional, optional, given, nb::arg().none(), optional)
       .def("taped_backward", Backward, given, given, given, optional, optional,
            nb::arg(), given)
+      .def("rounds_gradient", RoundsGradient)
       .def("update_router", UpdateRouter);
 }
 

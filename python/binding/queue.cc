@@ -24,8 +24,10 @@ Queue& Queue::Of(Device& device, uintptr_t stream) {
 
 void Queue::FreeSpareCaches() {
   for (auto& [key, queue] : Queues()) {
+    // Freeing may run Python, which may end a tape, so the lock goes first.
+    decltype(queue.spare_) spare;
     const std::lock_guard lock(queue.spare_mutex_);
-    queue.spare_.clear();
+    spare.swap(queue.spare_);
   }
 }
 

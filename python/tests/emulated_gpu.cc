@@ -11,7 +11,15 @@ void EmulatedAdopt(const void* memory, size_t bytes) {
   moe::emulator::Adopt(memory, bytes);
 }
 void EmulatedDisown() { moe::emulator::Disown(); }
-size_t EmulatedFreeBytes() { return moe::emulator::FreeBytes(); }
+void* EmulatedAllocate(size_t bytes) {
+  void* memory = nullptr;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaMalloc(&memory, bytes);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return memory;
+}
+int EmulatedFree(void* memory) { return cudaFree(memory); }
 
 cudaStream_t EmulatedNewStream() {
   cudaStream_t stream = nullptr;

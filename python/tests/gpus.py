@@ -7,6 +7,7 @@ of the few functions of moekit.torch._cuda, and all else is the code that a real
 import contextlib
 import ctypes
 import os
+import weakref
 
 import pytest
 import torch
@@ -18,8 +19,29 @@ from moekit.torch import _cuda
 DLPACK_CUDA = 2
 
 
-class RealGpu:
+class Gpu:
+    """Counts the memory that the core has from `allocate`."""
+
+    def __init__(self, monkeypatch, allocate):
+        self.used_bytes = 0
+
+        def counted(gpu, size):
+            storage = allocate(gpu, size)
+            self._count(size)
+            weakref.finalize(storage, self._count, -size)
+            return storage
+
+        monkeypatch.setattr(_cuda, "allocate", counted)
+
+    def _count(self, size):
+        self.used_bytes += size
+
+
+class RealGpu(Gpu):
     device = torch.device("cuda", 0)
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, _cuda.allocate)
 
     def active(self):
         return contextlib.nullcontext()
@@ -38,16 +60,21 @@ class RealGpu:
             result = body()
         return result, graph.replay
 
-    def used_bytes(self):
-        """Beside PyTorch's."""
-        free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved()
+
+class EmulatedStorage:
+    def __init__(self, call, size):
+        self._address = call("Allocate", size)
+        weakref.finalize(self, call, "Free", self._address)
+
+    def data_ptr(self):
+        return self._address
 
 
-class EmulatedGpu:
+class EmulatedGpu(Gpu):
     device = torch.device("cpu")
 
     def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, lambda _, size: EmulatedStorage(self._call, size))
         self._library = ctypes.CDLL(_core.__file__)
         self._stream = self._call("NewStream")
         self._capturing = self._queueing = False
@@ -117,9 +144,6 @@ class EmulatedGpu:
             self._wait(self.device)
 
         return result, replay
-
-    def used_bytes(self):
-        return -self._call("FreeBytes")
 
     def close(self):
         self._call("Disown")

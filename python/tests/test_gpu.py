@@ -34,7 +34,7 @@ def gpu(monkeypatch):
         yield emulated
         emulated.close()
     elif has_real_gpu():
-        yield RealGpu()
+        yield RealGpu(monkeypatch)
     else:
         pytest.skip("needs a GPU and a CUDA build")
     gc.collect()  # Freeing memory would break a later capture.
@@ -215,22 +215,46 @@ def test_says_what_a_graph_cannot_hold(gpu):
 
 
 def test_reuses_the_memory_of_activations_and_lends_the_weights(gpu):
-    size = 1024 if isinstance(gpu, RealGpu) else 32  # A real one counts in pages of 2 MiB.
+    size = 32
     config = CONFIG | {"d_model": size, "experts": {"count": 8, "hidden": size}}
     with gpu.active():
         layer, x = MoE(config).to(gpu.device), torch.randn(4 * size, size)
         empty_cache()
         for _ in range(3):
             passes(layer, x)
-        settled = gpu.used_bytes()
+        settled = gpu.used_bytes
         other = MoE(config).to(gpu.device)
         passes(other, x)
-        assert gpu.used_bytes() - settled < other.experts.down.nbytes
-        settled = gpu.used_bytes()
+        assert gpu.used_bytes - settled < other.experts.down.nbytes
+        settled = gpu.used_bytes
         passes(layer, x)
-        assert gpu.used_bytes() == settled
+        assert gpu.used_bytes == settled
         empty_cache()
-        assert gpu.used_bytes() < settled
+        assert gpu.used_bytes < settled
+
+
+def test_packed_weights_are_in_pytorchs_memory(gpu):
+    with gpu.active():
+        layer = new_layer().to(gpu.device).freeze("int8")
+        packed = gpu.used_bytes
+        assert packed >= 8 * 3 * 24 * 16
+        del layer
+        gc.collect()
+        assert gpu.used_bytes <= packed - 8 * 3 * 24 * 16
+
+
+def test_survives_pytorch_running_out_of_memory(gpu, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with gpu.active(), gpu.other_stream():
+        layer = new_layer().to(gpu.device)
+        expected = passes(layer, tokens())
+        with monkeypatch.context() as patch:
+            patch.setattr(moekit.torch._cuda, "allocate", refuse)
+            with pytest.raises(MemoryError, match="CUDA out of memory"):
+                passes(layer, tokens(4000))
+        assert_near(passes(layer, tokens()), expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h"])

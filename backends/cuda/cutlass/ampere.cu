@@ -15,13 +15,10 @@ struct Tiling {
   static constexpr bool kVectorized = true;
 };
 
-template <Product kProduct>
-using Gemm = MultistageGemm<Tiling, kProduct>;
-
 }  // namespace
 
 const char* RunOnAmpere(const GroupedGemm& gemm, const GemmQueue& queue) {
-  return RunProduct<Gemm>(gemm, queue);
+  return RunMultistage<Tiling>(gemm, queue);
 }
 
 }  // namespace moe::cuda

@@ -1,7 +1,3 @@
-#include <cstddef>
-#include <cstdint>
-#include <cstdlib>
-
 #include "absl/strings/str_cat.h"
 #include "backends/cuda/cutlass/gemms.h"
 #include "backends/cuda/gemm.h"
@@ -11,19 +7,10 @@
 namespace moe::cuda {
 
 void RunGemm(Context& context, const GroupedGemm& gemm) {
-  constexpr int kHopper = 9;  // No later generation has its instructions.
-  // So that one GPU can check the GEMMs of both.
-  static const bool as_ampere = std::getenv("MOE_AMPERE_GEMM") != nullptr;
   const Gpu& gpu = GpuOf(context);
   const Gpu::Use use(gpu);
-  const Arena::Scope scope(context.scratch());
-  const auto workspace = context.scratch().Allocate<std::byte>(
-      int64_t{gpu.multiprocessors()} * kWorkspacePerMultiprocessor);
-  const auto run = gemm.type == DType::kF32                    ? RunInF32
-                   : gpu.generation() == kHopper && !as_ampere ? RunOnHopper
-                                                               : RunOnAmpere;
-  const char* failure = run(gemm, {StreamOf(context), gpu.ordinal(),
-                                   gpu.multiprocessors(), workspace.data()});
+  const auto run = gemm.type == DType::kF32 ? RunInF32 : RunOnAmpere;
+  const char* failure = run(gemm, {StreamOf(context), gpu.multiprocessors()});
   if (failure != nullptr) {
     // CUTLASS hides the runtime's error, but a lasting one shows again.
     Check(cudaGetLastError(), "starting a grouped GEMM");

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backends/cuda/layout.h"
 #include "moe/device/kernels.h"
 
 namespace moe::cuda {
@@ -61,6 +62,10 @@ class GpuKernels final : public DeviceKernels {
   void SumSquares(Context& context, std::span<const float> values,
                   std::span<double> sums) const override;
 };
+
+// SumGroups, of rows that may go by token.
+void SumGroupsOf(Context& context, const Plan& plan, PlanRows from,
+                 Tensor sums);
 
 }  // namespace moe::cuda
 

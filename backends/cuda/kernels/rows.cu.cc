@@ -44,14 +44,15 @@ __device__ Vector SumOfToken(const PlanView& plan, const Rows& from, By by,
 
 // A block sums a strip of one group's columns: each warp some of the rows.
 __global__ void __launch_bounds__(kBlockThreads)
-    SumGroupsKernel(PlanView plan, Rows from, Rows sums) {
+    SumGroupsKernel(PlanView plan, Rows from, By by, Rows sums) {
+  FollowEarlierKernels();
   const auto group = static_cast<int>(blockIdx.x);
   const auto col = static_cast<int>(blockIdx.y * kWarp + threadIdx.x) * kVector;
   Vector sum;
   for (int64_t row = plan.Start(group) + threadIdx.y,
                end = plan.Start(group + 1);
        row < end; row += blockDim.y) {
-    sum.AddScaled(plan.Weight(row), from.Load(row, col));
+    sum.AddScaled(plan.Weight(row), from.Load(plan.Index(row, by), col));
   }
   auto* parts = SharedMemory<Vector>();
   parts[threadIdx.y * kWarp + threadIdx.x] = sum;
@@ -128,10 +129,15 @@ void GpuKernels::DotRows(Context& context, const Plan& plan, ConstTensor a,
 
 void GpuKernels::SumGroups(Context& context, const Plan& plan, ConstTensor from,
                            Tensor sums) const {
+  SumGroupsOf(context, plan, {from}, sums);
+}
+
+void SumGroupsOf(Context& context, const Plan& plan, PlanRows from,
+                 Tensor sums) {
   Launch(context, SumGroupsKernel,
          {dim3(plan.groups(), CeilDiv(sums.cols, int64_t{kWarp} * kVector)),
           dim3(kWarp, kBlockThreads / kWarp), kBlockThreads * sizeof(Vector)},
-         PlanView(plan), Rows(from), Rows(sums));
+         PlanView(plan), Rows(from.tensor), from.by, Rows(sums));
 }
 
 }  // namespace moe::cuda

@@ -29,6 +29,11 @@ def wait(device: torch.device) -> None:
     torch.cuda.synchronize(device)
 
 
+def allocate(gpu: int, size: int) -> torch.UntypedStorage:
+    """Through the allocator itself, which no mode or tracer sees."""
+    return torch.UntypedStorage(size, device=torch.device("cuda", gpu))
+
+
 def export(tensor: Tensor) -> Any:
     """Unlike `__dlpack__`, this makes no stream wait for another."""
     return to_dlpack(tensor)

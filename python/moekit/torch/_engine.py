@@ -7,8 +7,9 @@ import json
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ type Losses = list[float] | None  # The balance, sequence balance and z weights,
 
 _NO_STREAM = nullcontext()
 _LEAST_BYTES_TO_REUSE = 2 << 20
+_lending = ContextVar("lending", default=False)
 
 
 def attach(value: object, tensor: Tensor) -> Tensor:
@@ -41,7 +43,21 @@ def attached(tensor: Tensor) -> Any:
 
 
 def stream_of(gpu: Gpu) -> AbstractContextManager[int | None]:
-    return _NO_STREAM if gpu is None else _cuda.current_stream(gpu)
+    return _NO_STREAM if gpu is None else _on_current_stream(gpu)
+
+
+@contextmanager
+def _on_current_stream(gpu: torch.device) -> Iterator[int]:
+    """The core's memory is then PyTorch's, whose cache no other allocator can take back from."""
+    with _cuda.current_stream(gpu) as stream:
+        token = _lending.set(True)
+        try:
+            yield stream
+        finally:
+            _lending.reset(token)
+
+
+_core.allocate_with(lambda gpu, size: _cuda.allocate(gpu, size) if _lending.get() else None)
 
 
 class Batch(NamedTuple):
@@ -174,10 +190,11 @@ class Engine:
         gpu = _cuda.gpu_of(grad_y)
         export = to_dlpack if gpu is None else _export_rows
         trained = {self.slots[i]: tensor for i, tensor in enumerate(tensors) if needs[i]}
-        grads = {
-            slot: self._empty(t.mT.shape if slot.transposed else t.shape, torch.float32, t.device)
-            for slot, t in trained.items()
-        }
+        grads = {}
+        for slot, t in trained.items():
+            rounds = t.dtype == torch.bfloat16 and done.layer.rounds_gradient(slot.name)
+            shape = t.mT.shape if slot.transposed else t.shape
+            grads[slot] = self._empty(shape, t.dtype if rounds else torch.float32, t.device)
         outputs = {slot.name: export(grad) for slot, grad in grads.items()}
         to_x, to_gates = (None if t is None else export(t) for t in (grad_x, grad_gates))
         with stream_of(gpu) as stream:
