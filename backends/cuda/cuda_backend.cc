@@ -1,6 +1,6 @@
-// The backend's four operations on an NVIDIA GPU. A small batch takes the
-// direct product. A large one takes the grouped products, and so does every
-// backward pass.
+// The backend's four operations on an NVIDIA GPU. A small batch takes one
+// kernel for each product. A large one takes a gather, a grouped GEMM and an
+// epilogue, and so does every backward pass.
 
 #include <cstdint>
 #include <memory>
@@ -13,17 +13,26 @@
 #include "backends/cuda/kernels/activation.h"
 #include "backends/cuda/kernels/dequantize.h"
 #include "backends/cuda/kernels/direct_product.h"
+#include "backends/cuda/kernels/gemm_setup.h"
 #include "backends/cuda/kernels/gpu_kernels.h"
 #include "backends/cuda/kernels/split_product.h"
-#include "backends/cuda/kernels/weight_gradient.h"
 #include "backends/cuda/layout.h"
 #include "backends/cuda/link.h"
-#include "backends/cuda/products.h"
 #include "moe/base/status.h"
 #include "moe/plugin/backend.h"
 
 namespace moe::cuda {
 namespace {
+
+// As Fitted, with a row for each of the plan's.
+ConstTensor FittedRows(Context& context, const Plan& plan, ConstTensor tensor,
+                       By by, DType type, int64_t cols) {
+  if (by == By::kRow || plan.tokens.empty())
+    return Fitted(context, tensor, type, cols);
+  const Tensor rows = context.scratch().AllocateTensor(type, plan.rows(), cols);
+  KernelsOf(context)->GatherRows(context, plan.Unweighted(), tensor, rows);
+  return rows;
+}
 
 ConstTensor BiasOf(const Context& context, const Linear& linear) {
   if (linear.bias == nullptr) return {};
@@ -31,72 +40,81 @@ ConstTensor BiasOf(const Context& context, const Linear& linear) {
   return {linear.bias->values(context).data(), spec.groups(), spec.rows()};
 }
 
-const Products& ProductsOf(const Context& context, const GpuMatrix& matrix) {
-  return Products::For(context, matrix.product_type());
-}
-
-// For a product with `matrix` that runs over `cols` columns of them.
-PlanRows Prepare(Context& context, const Plan& plan, PlanRows rows,
-                 const GpuMatrix& matrix, int64_t cols) {
-  return ProductsOf(context, matrix)
-      .Prepare(context, plan, rows, matrix.product_type(), cols);
-}
-
 // Applies `epilogue` to W_e . x[r or t].
-void Multiply(Context& context, const Plan& plan, PlanRows x,
+void Multiply(Context& context, const Plan& plan, ConstTensor x, By by,
               const GpuMatrix& matrix, const Epilogue& epilogue) {
-  if (SuitsSplitProduct(plan, matrix, x.tensor))
-    return SplitProduct(context, plan, x.tensor, matrix, epilogue);
+  if (SuitsSplitProduct(plan, matrix, x))
+    return SplitProduct(context, plan, x, matrix, epilogue);
   const Arena::Scope scope(context.scratch());
-  const int64_t cols = matrix.view().padded_cols;
+  const MatrixView view = matrix.view();
   const DType type = matrix.product_type();
   if (matrix.spec().format.rotated()) {
     const Tensor rotated =
-        context.scratch().AllocateTensor(type, x.tensor.rows, cols);
-    RotateRows(context, Rotation::kForward, x.tensor, rotated);
-    x.tensor = rotated;
+        context.scratch().AllocateTensor(type, x.rows, view.padded_cols);
+    RotateRows(context, Rotation::kForward, x, rotated);
+    x = rotated;
   }
   if (SuitsDirectProduct(plan, matrix)) {
-    if (type == DType::kBF16) x.tensor = Fitted(context, x.tensor, type, cols);
-    return DirectProduct(context, plan, x.tensor, x.by, matrix, epilogue);
+    if (type == DType::kBF16) x = Fitted(context, x, type, view.padded_cols);
+    return DirectProduct(context, plan, x, by, matrix, epilogue);
   }
-  ProductsOf(context, matrix)
-      .MultiplyAndActivate(context, plan,
-                           Prepare(context, plan, x, matrix, cols), matrix,
-                           epilogue);
+  Tensor product = epilogue.pre.present() ? epilogue.pre : epilogue.hidden;
+  const bool in_place = epilogue.pre.present() || !epilogue.gated;
+  if (!in_place || view.rows != view.padded_rows ||
+      !Fits(product, type, view.rows)) {
+    product =
+        context.scratch().AllocateTensor(type, plan.rows(), view.padded_rows);
+  }
+  const ConstTensor inputs =
+      FittedRows(context, plan, x, by, type, view.padded_cols);
+  WithFloats(context, plan, matrix, [&](const Plan& part, ConstTensor weights) {
+    MultiplyRows(context, part, inputs, weights, product);
+  });
+  ApplyEpilogue(context, plan, Columns(product, 0, view.rows), epilogue);
 }
 
-// `grad_outputs` is prepared. The plan's weights count for the bias alone.
+// Returns grad_outputs[r] . W_e, in scratch memory. `grad_outputs` is fitted.
+ConstTensor MultiplyBack(Context& context, const Plan& plan,
+                         ConstTensor grad_outputs, const GpuMatrix& matrix) {
+  const Tensor product = context.scratch().AllocateTensor(
+      matrix.product_type(), plan.rows(), matrix.view().padded_cols);
+  WithFloats(context, plan, matrix, [&](const Plan& part, ConstTensor weights) {
+    MultiplyRowsBack(context, part, grad_outputs, weights, product);
+  });
+  if (matrix.spec().format.rotated())
+    RotateRows(context, Rotation::kBack, product, product);
+  return Columns(product, 0, matrix.spec().cols());
+}
+
+// `grad_outputs` is fitted. The plan's weights count for the bias alone.
 void AddGradients(Context& context, const Plan& plan, const Linear& linear,
-                  PlanRows grad_outputs, PlanRows inputs,
+                  ConstTensor grad_outputs, ConstTensor inputs, By by,
                   Gradients& gradients) {
-  const GpuMatrix& matrix = GpuMatrix::Of(*linear.weight);
-  const ParameterSpec& spec = matrix.spec();
+  const ParameterSpec& spec = linear.weight->spec();
   if (gradients.Tracks(linear.bias)) {
-    SumGroupsOf(context, plan, grad_outputs,
-                {gradients.Of(*linear.bias, context).data(), spec.groups(),
-                 spec.rows()});
+    KernelsOf(context)->SumGroups(context, plan, grad_outputs,
+                                  {gradients.Of(*linear.bias, context).data(),
+                                   spec.groups(), spec.rows()});
   }
-  if (!gradients.Tracks(&matrix)) return;
+  if (!gradients.Tracks(linear.weight)) return;
   const Arena::Scope scope(context.scratch());
-  const Gradients::Sink sink = gradients.Open(matrix, Side::kDevice);
+  const Gradients::Sink sink = gradients.Open(*linear.weight, Side::kDevice);
   const int64_t rows = spec.groups() * spec.rows();
-  const WeightGradient gradient{sink.rounded != nullptr
-                                    ? Tensor(sink.rounded, rows, spec.cols())
-                                    : Tensor(sink.values, rows, spec.cols()),
-                                sink.overwrite};
+  const Tensor values = sink.rounded != nullptr
+                            ? Tensor(sink.rounded, rows, spec.cols())
+                            : Tensor(sink.values, rows, spec.cols());
   try {
-    if (SuitsSplitProduct(plan, matrix, inputs.tensor)) {
-      return FindSplitWeightGradient(context, plan, grad_outputs.tensor,
-                                     inputs.tensor, gradient);
-    }
-    FindWeightGradient(
-        context, plan, grad_outputs,
-        Prepare(context, plan, inputs, matrix, RoundUp(spec.cols(), kVector)),
-        gradient);
+    const WeightGradient gradient{values, sink.overwrite};
+    if (SuitsSplitProduct(plan, GpuMatrix::Of(*linear.weight), inputs))
+      return SumSplitOuterProducts(context, plan, grad_outputs, inputs,
+                                   gradient);
+    SumOuterProducts(context, plan, grad_outputs,
+                     FittedRows(context, plan, inputs, by, grad_outputs.type,
+                                RoundUp(spec.cols(), kVector)),
+                     gradient);
   } catch (const DeviceFailure&) {
     // Memory ran out first, and the next pass will add to this gradient.
-    if (sink.overwrite) context.stream()->FillWithZeros(gradient.values);
+    if (sink.overwrite) context.stream()->FillWithZeros(values);
     throw;
   }
 }
@@ -130,7 +148,7 @@ class CudaBackend final : public Backend {
                        const Linear& linear, const Activation& activation,
                        Tensor hidden, Tensor pre) const override {
     if (plan.rows() == 0) return absl::OkStatus();
-    Multiply(context, plan, {x, By::kToken}, GpuMatrix::Of(*linear.weight),
+    Multiply(context, plan, x, By::kToken, GpuMatrix::Of(*linear.weight),
              {BiasOf(context, linear), activation, linear.weight->spec().gated,
               hidden, pre, linear.addend});
     return absl::OkStatus();
@@ -144,7 +162,7 @@ class CudaBackend final : public Backend {
     const GpuMatrix& matrix = GpuMatrix::Of(*linear.weight);
     const Tensor outputs = context.scratch().AllocateTensor(
         matrix.product_type(), plan.rows(), y.cols);
-    Multiply(context, plan, {hidden}, matrix,
+    Multiply(context, plan, hidden, By::kRow, matrix,
              {.bias = BiasOf(context, linear), .hidden = outputs});
     KernelsOf(context)->SumRows(context, plan, outputs, By::kRow, y);
     return absl::OkStatus();
@@ -160,24 +178,25 @@ class CudaBackend final : public Backend {
     if (plan.rows() == 0) return absl::OkStatus();
     const Arena::Scope scope(context.scratch());
     const GpuMatrix& matrix = GpuMatrix::Of(*linear.weight);
-    const PlanRows grad_rows = Prepare(context, plan, {grad_y, By::kToken},
-                                       matrix, matrix.view().padded_rows);
+    const DType type = matrix.product_type();
+    const ConstTensor grad_rows = FittedRows(context, plan, grad_y, By::kToken,
+                                             type, matrix.view().padded_rows);
     const Tensor weighted_hidden =
-        gradients.Tracks(&matrix)
-            ? context.scratch().AllocateTensor(
-                  matrix.product_type(), plan.rows(), matrix.spec().cols())
-            : Tensor();
-    ProductsOf(context, matrix)
-        .MultiplyBackAndActivate(context, plan, grad_rows, matrix,
-                                 {.activation = activation,
-                                  .gated = gated,
-                                  .pre = pre,
-                                  .grad_pre = grad_pre,
-                                  .weighted_hidden = weighted_hidden,
-                                  .grad_weights = grad_weights});
-    AddDotsWithBias(context, plan, grad_rows, BiasOf(context, linear),
-                    grad_weights);
-    AddGradients(context, plan, linear, grad_rows, {weighted_hidden},
+        gradients.Tracks(&matrix) ? context.scratch().AllocateTensor(
+                                        type, plan.rows(), matrix.spec().cols())
+                                  : Tensor();
+    ActivateBackward(
+        context, plan,
+        {.activation = activation,
+         .gated = gated,
+         .pre = pre,
+         .grad_rows = grad_rows,
+         .grad_hidden = MultiplyBack(context, plan, grad_rows, matrix),
+         .bias = BiasOf(context, linear),
+         .grad_pre = grad_pre,
+         .weighted_hidden = weighted_hidden,
+         .grad_weights = grad_weights});
+    AddGradients(context, plan, linear, grad_rows, weighted_hidden, By::kRow,
                  gradients);
     return absl::OkStatus();
   }
@@ -189,19 +208,17 @@ class CudaBackend final : public Backend {
     if (plan.rows() == 0) return absl::OkStatus();
     const Arena::Scope scope(context.scratch());
     const GpuMatrix& matrix = GpuMatrix::Of(*linear.weight);
-    const Plan unweighted = plan.Unweighted();
-    const PlanRows grad_rows =
-        Prepare(context, plan, {grad_pre}, matrix, matrix.view().padded_rows);
-    AddGradients(context, unweighted, linear, grad_rows, {x, By::kToken},
+    grad_pre = Fitted(context, grad_pre, matrix.product_type(),
+                      matrix.view().padded_rows);
+    AddGradients(context, plan.Unweighted(), linear, grad_pre, x, By::kToken,
                  gradients);
     if (!grad_x.present()) return absl::OkStatus();
-    const ConstTensor grad_inputs =
-        SuitsSplitProduct(plan, matrix, grad_x)
-            ? RoundedInputGradient(context, plan, grad_pre, matrix)
-            : ProductsOf(context, matrix)
-                  .InputGradient(context, plan, grad_rows, matrix);
-    KernelsOf(context)->SumRows(context, unweighted, grad_inputs, By::kRow,
-                                grad_x);
+    const auto multiply = SuitsSplitProduct(plan, matrix, grad_x)
+                              ? MultiplyBackRounded
+                              : MultiplyBack;
+    KernelsOf(context)->SumRows(context, plan.Unweighted(),
+                                multiply(context, plan, grad_pre, matrix),
+                                By::kRow, grad_x);
     return absl::OkStatus();
   }
 };

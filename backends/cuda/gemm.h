@@ -15,10 +15,24 @@ namespace moe::cuda {
 
 // Every matrix is stored by rows. D is [m, n].
 enum class Product : uint8_t {
-  kForward,         // D = A . B', for A [m, k] and B [n, k].
-  kInputGradient,   // D = A . B, for A [m, k] and B [k, n].
-  kWeightGradient,  // D = A' . B, for A [k, m] and B [k, n].
+  kForward,                // D = A . B', for A [m, k] and B [n, k].
+  kUnroundedForward,       // The same, but D is f32.
+  kInputGradient,          // D = A . B, for A [m, k] and B [k, n].
+  kWeightGradient,         // D = A' . B, for A [k, m] and B [k, n]. D is f32.
+  kRoundedWeightGradient,  // The same, but D has the type of A and B.
 };
+
+constexpr bool IsForward(Product product) {
+  return product == Product::kForward || product == Product::kUnroundedForward;
+}
+constexpr bool HasF32Result(Product product) {
+  return product == Product::kUnroundedForward ||
+         product == Product::kWeightGradient;
+}
+constexpr bool IsWeightGradient(Product product) {
+  return product == Product::kWeightGradient ||
+         product == Product::kRoundedWeightGradient;
+}
 
 // A group with nothing to do has m = 0. In any other, k > 0.
 struct GemmSize {
@@ -33,8 +47,7 @@ struct GemmSize {
 struct GroupedGemm {
   Product product;
   DType type;
-  DType result;      // The same or, but for kInputGradient, f32.
-  bool accumulates;  // Adds to D. Only for a kWeightGradient in f32.
+  bool accumulates;  // Adds to D. Only for kWeightGradient.
   int groups;
   GemmSize* sizes;
   const void** a;

@@ -30,10 +30,16 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+// The runtime has no call for this, so it finds the driver's.
 bool ThreadHasContext() {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", &function,
+                                         kInterfaceVersion, cudaEnableDefault),
+        "choosing the GPU");
   void* context = nullptr;
-  return reinterpret_cast<int (*)(void**)>(DriverFunction("cuCtxGetCurrent"))(
-             &context) != 0 ||
+  return function == nullptr ||
+         reinterpret_cast<int (*)(void**)>(function)(&context) != 0 ||
          context != nullptr;
 }
 
@@ -126,17 +132,6 @@ void Check(cudaError_t error, std::string_view doing) {
                 absl::StrCat("out of GPU memory, while ", doing))
           : absl::InternalError(absl::StrCat("CUDA failed while ", doing, ": ",
                                              cudaGetErrorString(error))));
-}
-
-void* DriverFunction(const char* name) {
-  constexpr unsigned kInterfaceVersion = 12000;
-  void* function = nullptr;
-  Check(cudaGetDriverEntryPointByVersion(name, &function, kInterfaceVersion,
-                                         cudaEnableDefault),
-        "calling the driver");
-  if (function != nullptr) return function;
-  throw DeviceFailure(
-      absl::UnavailableError(absl::StrCat("the driver has no ", name)));
 }
 
 Gpu::Use::Use(const Gpu& gpu) : ordinal_(gpu.ordinal()) {

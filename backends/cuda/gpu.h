@@ -18,15 +18,6 @@ namespace moe::cuda {
 // Throws DeviceFailure, unless `error` is success. `doing` goes in the message.
 void Check(cudaError_t error, std::string_view doing);
 
-// For what the runtime has no call. Linking the driver would keep a program
-// from starting on a machine that has none.
-void* DriverFunction(const char* name);
-
-inline int Knob(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? otherwise : std::atoi(value);
-}
-
 class Gpu final : public Accelerator {
  public:
   // Makes a GPU the thread's current one for as long as it lives.
@@ -41,9 +32,6 @@ class Gpu final : public Accelerator {
     int previous_ = 0;
     int ordinal_;
   };
-
-  static constexpr int kHopper =
-      9;  // No later generation has its instructions.
 
   // The thread's current GPU, or why there is none that will do.
   static absl::StatusOr<Gpu*> Current(const DeviceKernels& kernels);

@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "moe/base/tensor.h"
-#include "moe/routing/plan.h"
 
 namespace moe::cuda {
 
@@ -22,12 +21,6 @@ inline bool IsAligned(ConstTensor tensor) {
 inline bool Fits(ConstTensor tensor, DType type, int64_t cols) {
   return tensor.type == type && tensor.cols == cols && IsAligned(tensor);
 }
-
-// What each of a plan's rows takes of a tensor: its own row, or its token's.
-struct PlanRows {
-  ConstTensor tensor;
-  By by = By::kRow;
-};
 
 // Some of a tensor's columns. Absent if the tensor is.
 template <typename Void>

@@ -1,14 +1,15 @@
-// The grouped products alone, on small integers, so that every result is exact.
-// A block gets many tiles, and so has to switch from one group to another.
+// The grouped GEMMs alone, on small integers, so that every result is exact. A
+// block gets many tiles, and so has to switch from one group to another.
 
+#include "backends/cuda/gemm.h"
+
+#include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "backends/cuda/gemm.h"
 #include "backends/cuda/gpu.h"
-#include "backends/cuda/products.h"
 #include "moe/base/random.h"
 #include "moe/plugin/backend.h"
 #include "moe/simd/rows.h"
@@ -19,167 +20,131 @@ namespace {
 
 using kit::DeviceValues;
 
-// The matrices are [kOutputs, kInputs]. Neither is a whole number of tiles.
-constexpr int64_t kOutputs = 264;
-constexpr int64_t kInputs = 72;
+constexpr int kNarrow = 72;
+constexpr int kWide = 264;  // Two tiles on Hopper, and three on Ampere.
 // The groups repeat these, so the first and the last are empty.
-constexpr int64_t kGroupRows[] = {0, 1, 64, 85, 129, 0};
+constexpr int kGroupRows[] = {0, 1, 65, 129, 0};
 
-struct Matrix {
-  Matrix(int64_t rows, int64_t cols, RandomKey key)
-      : cols(cols), values(rows * cols) {
-    for (int64_t i = 0; i < rows * cols; ++i)
-      values[i] = static_cast<float>(key.Bits(i) % 3) - 1;
+// One of A, B and D, for each group in turn.
+class Matrices {
+ public:
+  explicit Matrices(DType type) : type_(type) {}
+
+  void Add(std::span<const float> values) {
+    starts_.push_back(bytes_.size());
+    bytes_.resize(bytes_.size() + values.size() * SizeOf(type_));
+    ConvertRow(DType::kF32, values.data(), type_,
+               bytes_.data() + starts_.back(), std::ssize(values));
   }
 
-  float* operator[](int64_t row) { return values.data() + row * cols; }
+  const std::vector<char>& bytes() const { return bytes_; }
 
-  std::vector<char> Bytes(DType type, int copies) const {
-    const int64_t size = std::ssize(values) * SizeOf(type);
-    std::vector<char> bytes(size * copies);
-    for (int i = 0; i < copies; ++i) {
-      ConvertRow(DType::kF32, values.data(), type, bytes.data() + i * size,
-                 std::ssize(values));
-    }
-    return bytes;
+  template <typename Pointer>
+  std::vector<Pointer> In(const DeviceValues<char>& memory) const {
+    std::vector<Pointer> pointers;
+    for (const size_t start : starts_)
+      pointers.push_back(memory.span().data() + start);
+    return pointers;
   }
 
-  int64_t cols;
-  std::vector<float> values;
+ private:
+  DType type_;
+  std::vector<char> bytes_;
+  std::vector<size_t> starts_;
 };
 
-// Copies of a matrix, one below the other, on the GPU.
-struct Stacked {
-  Stacked(const Matrix& matrix, DType type, int copies)
-      : memory(matrix.Bytes(type, copies)),
-        tensor(memory.span().data(), type,
-               std::ssize(matrix.values) / matrix.cols * copies, matrix.cols,
-               matrix.cols) {}
+std::vector<float> SmallIntegers(int64_t count, RandomKey key) {
+  std::vector<float> values(count);
+  for (int64_t i = 0; i < count; ++i)
+    values[i] = static_cast<float>(key.Bits(i) % 3) - 1;
+  return values;
+}
 
-  DeviceValues<char> memory;
-  Tensor tensor;
-};
-
-struct Case {
-  Product product;
-  DType type;
-  DType result;
-  By inputs_by;
-  By outputs_by;
-  bool adds = false;
-};
-
-// One round of the groups. There are as many tokens as rows, in another order.
 struct Problem {
-  static constexpr int64_t kRows = 279;
-  static constexpr int64_t kGroups = std::ssize(kGroupRows);
-
-  static int64_t Index(int64_t row, By by) {
-    return by == By::kRow ? row : row * 7 % kRows;
-  }
-
-  Matrix& ResultOf(Product product) {
-    return product == Product::kForward         ? outputs
-           : product == Product::kInputGradient ? inputs
-                                                : weights;
-  }
-
-  void Solve(const Case& given) {
-    std::vector<float>& result = ResultOf(given.product).values;
-    if (!given.adds) result.assign(result.size(), 0);
-    int64_t row = 0;
-    for (int64_t group = 0; group < kGroups; ++group) {
-      for (const int64_t end = row + kGroupRows[group]; row < end; ++row) {
-        const std::span x(inputs[Index(row, given.inputs_by)], kInputs);
-        float* y = outputs[Index(row, given.outputs_by)];
-        for (int64_t i = 0; i < kOutputs; ++i) {
-          const std::span w(weights[group * kOutputs + i], kInputs);
-          if (given.product == Product::kForward) {
-            y[i] = Dot(DType::kF32, w.data(), x);
-          } else if (given.product == Product::kInputGradient) {
-            AddScaled(y[i], DType::kF32, w.data(), x);
-          } else {
-            AddScaled(y[i], DType::kF32, x.data(), w);
-          }
-        }
+  Problem(Product product, bool accumulates, int rows) {
+    const bool of_weights = IsWeightGradient(product);
+    const int m = of_weights ? kNarrow : rows;
+    const int k = of_weights ? rows : kNarrow;
+    size = {rows == 0 ? 0 : m, kWide, k};
+    const RandomKey key(rows);
+    a = SmallIntegers(m * k, key.Split("a"));
+    b = SmallIntegers(k * kWide, key.Split("b"));
+    expected = d = SmallIntegers(m * kWide, key.Split("d"));
+    const bool b_is_turned = IsForward(product);
+    b_stride = b_is_turned ? kNarrow : kWide;
+    const float* left = a.data();
+    const float* right = b.data();
+    for (int i = 0; i < size.m * kWide; ++i) {
+      const int row = i / kWide;
+      const int col = i % kWide;
+      float sum = accumulates ? d[i] : 0;
+      for (int j = 0; j < k; ++j) {
+        sum += left[of_weights ? j * m + row : row * k + j] *
+               right[b_is_turned ? col * k + j : j * kWide + col];
       }
+      expected[i] = sum;
     }
   }
 
-  Matrix inputs{kRows, kInputs, RandomKey(1)};
-  Matrix outputs{kRows, kOutputs, RandomKey(2)};
-  Matrix weights{kGroups * kOutputs, kInputs, RandomKey(3)};
+  GemmSize size;
+  int64_t b_stride;
+  std::vector<float> a, b, d, expected;
 };
 
-void ExpectExact(Context& context, const Case& given) {
-  // Over 1500 tiles on an H100.
-  const int rounds = 3 * GpuOf(context).multiprocessors() / 2;
-  std::vector<int64_t> starts = {0};
-  std::vector<int32_t> tokens;
-  for (int round = 0; round < rounds; ++round) {
-    for (const int64_t rows : kGroupRows)
-      starts.push_back(starts.back() + rows);
-    for (int64_t row = 0; row < Problem::kRows; ++row)
-      tokens.push_back(static_cast<int32_t>(Problem::Index(row, By::kToken)));
+void ExpectExact(Context& context, Product product, DType type,
+                 bool accumulates) {
+  std::vector<Problem> problems;
+  for (const int rows : kGroupRows)
+    problems.emplace_back(product, accumulates, rows);
+  const DType result = HasF32Result(product) ? DType::kF32 : type;
+  Matrices a(type);
+  Matrices b(type);
+  Matrices d(result);
+  Matrices expected(result);
+  std::vector<GemmSize> sizes;
+  // Six tiles or more each time: over 1500 on an H100.
+  for (int i = 0; i < 2 * GpuOf(context).multiprocessors(); ++i) {
+    for (const Problem& problem : problems) {
+      a.Add(problem.a);
+      b.Add(problem.b);
+      d.Add(problem.d);
+      expected.Add(problem.expected);
+      sizes.push_back(problem.size);
+    }
   }
-  const DeviceValues<int64_t> offsets(starts);
-  const DeviceValues<int32_t> tokens_of_rows(tokens);
-  const Plan plan{.offsets = offsets.span(),
-                  .tokens = tokens_of_rows.span(),
-                  .row_bound = starts.back()};
-  Problem problem;
-  const auto stack = [&](const Matrix& matrix) {
-    const bool is_result = &matrix == &problem.ResultOf(given.product);
-    return Stacked(matrix, is_result ? given.result : given.type, rounds);
+  const DeviceValues<char> a_memory(a.bytes());
+  const DeviceValues<char> b_memory(b.bytes());
+  const DeviceValues<char> d_memory(d.bytes());
+  const auto strides = [&](int64_t stride) {
+    return DeviceValues(std::vector(sizes.size(), stride));
   };
-  const Stacked inputs = stack(problem.inputs);
-  const Stacked outputs = stack(problem.outputs);
-  const Stacked weights = stack(problem.weights);
-
-  const Arena::Scope scope(context.scratch());
-  const Products& products = Products::For(context, given.type);
-  const auto prepare = [&](const Stacked& rows, By by) {
-    return products.Prepare(context, plan, {rows.tensor, by}, given.type,
-                            rows.tensor.cols);
-  };
-  const Stacked* result = &weights;
-  if (given.product == Product::kForward) {
-    result = &outputs;
-    products.Multiply(context, plan, prepare(inputs, given.inputs_by),
-                      weights.tensor, outputs.tensor);
-  } else if (given.product == Product::kInputGradient) {
-    result = &inputs;
-    products.MultiplyBack(context, plan, prepare(outputs, given.outputs_by),
-                          weights.tensor, inputs.tensor);
-  } else {
-    products.SumOuterProducts(
-        context, PlanView(plan), prepare(outputs, given.outputs_by),
-        prepare(inputs, given.inputs_by), weights.tensor, !given.adds);
-  }
-  problem.Solve(given);
-  EXPECT_TRUE(result->memory.Get() ==
-              problem.ResultOf(given.product).Bytes(given.result, rounds));
+  // The temporaries outlive the GEMM, since freeing waits for it.
+  RunGemm(context, {product, type, accumulates, static_cast<int>(sizes.size()),
+                    DeviceValues(sizes).span().data(),
+                    DeviceValues(a.In<const void*>(a_memory)).span().data(),
+                    DeviceValues(b.In<const void*>(b_memory)).span().data(),
+                    DeviceValues(d.In<void*>(d_memory)).span().data(),
+                    strides(kNarrow).span().data(),
+                    strides(problems[0].b_stride).span().data(),
+                    strides(kWide).span().data()});
+  EXPECT_TRUE(d_memory.Get() == expected.bytes())
+      << "product " << static_cast<int>(product) << ", "
+      << (type == DType::kF32 ? "f32" : "bf16")
+      << (accumulates ? ", adding" : "");
 }
 
 TEST(Gemm, IsExactOverManyTilesAndRaggedGroups) {
   Context host(1);
   Context& context =
       host.On(NewBackend({.type = "cuda"}).value()->OpenDevice().value());
-  constexpr DType kF32 = DType::kF32;
-  for (const DType type : {DType::kBF16, kF32}) {
-    const Case cases[] = {
-        {Product::kForward, type, type, By::kToken, By::kRow},
-        {Product::kForward, type, kF32, By::kRow, By::kRow},
-        {Product::kInputGradient, type, type, By::kRow, By::kToken},
-        {Product::kInputGradient, type, type, By::kRow, By::kRow},
-        {Product::kWeightGradient, type, type, By::kToken, By::kRow},
-        {Product::kWeightGradient, type, kF32, By::kRow, By::kToken},
-        {Product::kWeightGradient, type, kF32, By::kRow, By::kRow, true}};
-    for (const Case& given : cases) {
-      SCOPED_TRACE(absl::StrCat(type == kF32 ? "f32" : "bf16", ", case ",
-                                &given - cases));
-      ExpectExact(context, given);
+  for (const DType type : {DType::kBF16, DType::kF32}) {
+    for (const Product product :
+         {Product::kForward, Product::kUnroundedForward,
+          Product::kInputGradient, Product::kWeightGradient,
+          Product::kRoundedWeightGradient}) {
+      ExpectExact(context, product, type, false);
     }
+    ExpectExact(context, Product::kWeightGradient, type, true);
   }
 }
 

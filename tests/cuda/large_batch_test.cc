@@ -1,12 +1,10 @@
 // Batches of bf16 in the GPU's memory, as PyTorch gives them. They take the
-// fused products, the router's on tensor cores, and sums in the caller's own
-// tensors.
+// router's product on tensor cores, and sums in the caller's own tensors.
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "moe/simd/rows.h"
 #include "tests/cuda/device_values.h"
 #include "tests/kit/matchers.h"
@@ -41,12 +39,11 @@ std::vector<float> Widen(const DeviceValues<BFloat16>& values) {
 }
 
 // `tolerance` is for the parameters' gradients.
-void ExpectAsOnTheHost(const std::string& changes, int64_t tokens,
-                       double tolerance) {
+void ExpectAsOnTheHost(const std::string& changes, double tolerance) {
   SCOPED_TRACE(changes);
   const MoELayer layer = NewLayer(changes, "cuda");
   const int64_t width = layer.config().d_model;
-  Sample sample = Sample::Random(tokens, width);
+  Sample sample = Sample::Random(kTokens, width);
   sample.RoundToBFloat16();
   const DeviceValues<BFloat16> x(Narrow(sample.x));
   const DeviceValues<BFloat16> grad_y(Narrow(sample.grad_y));
@@ -72,7 +69,7 @@ void ExpectAsOnTheHost(const std::string& changes, int64_t tokens,
 }
 
 TEST(Tour, OfALargeBatch) {
-  ExpectAsOnTheHost(R"({"experts": {"bias": true}})", kTokens, 0.03);
+  ExpectAsOnTheHost(R"({"experts": {"bias": true}})", 0.03);
 }
 
 TEST(LargeBatch, FollowsTheHostWithEachOption) {
@@ -83,26 +80,14 @@ TEST(LargeBatch, FollowsTheHostWithEachOption) {
        R"({"experts": {"count": 19, "weights": "mxfp4", "bias": true}})",
        R"({"router": {"linear_bias": true, "input_norm": true}})",
        R"({"router": {"linear_bias": true}, "shared_experts": {"gated": true, "count": 1}})"}) {
-    ExpectAsOnTheHost(changes, kTokens, 0.03);
-  }
-}
-
-TEST(LargeBatch, FollowsTheHostAcrossSeveralTiles) {
-  for (const char* type : {"swiglu", "mlp"}) {
-    ExpectAsOnTheHost(
-        absl::StrCat(
-            R"({"d_model": 72, "router": {"top_k": 1, "normalize": false},
-            "experts": {"count": 2, "hidden": 264, "activation": "silu", "type": ")",
-            type, R"("}})"),
-        280, 0.03);
+    ExpectAsOnTheHost(changes, 0.03);
   }
 }
 
 // Its gradient depends on all that the router computes.
 TEST(LargeBatch, KeepsAllTheBitsOfAnF32Router) {
   ExpectAsOnTheHost(
-      R"({"router": {"top_k": 3}, "experts": {"weights": "f32"}})", kTokens,
-      1e-4);
+      R"({"router": {"top_k": 3}, "experts": {"weights": "f32"}})", 1e-4);
 }
 
 }  // namespace

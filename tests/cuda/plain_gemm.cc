@@ -7,7 +7,6 @@
 
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/gpu.h"
-#include "backends/cuda/products.h"
 #include "cuda_runtime.h"
 #include "moe/simd/rows.h"
 
@@ -52,19 +51,17 @@ void RunGroup(const GroupedGemm& gemm, int group) {
   const auto [m, n, k] = gemm.sizes[group];
   if (m == 0) return;
   Require(m > 0 && n > 0 && k > 0, "a GEMM has an empty side");
-  const bool of_weights = gemm.product == Product::kWeightGradient;
-  const bool in_f32 = gemm.result == DType::kF32;
-  Require(gemm.result == gemm.type ||
-              (in_f32 && gemm.product != Product::kInputGradient),
-          "no GEMM has this type of result");
-  Require((of_weights && in_f32) || !gemm.accumulates,
+  const bool of_weights = IsWeightGradient(gemm.product);
+  const bool in_f32 = HasF32Result(gemm.product);
+  Require(gemm.product == Product::kWeightGradient || !gemm.accumulates,
           "only an f32 weight gradient accumulates");
   const std::vector<float> a =
       Read(gemm.a[group], gemm.type, gemm.a_strides[group], m, k, of_weights);
   const std::vector<float> b =
       Read(gemm.b[group], gemm.type, gemm.b_strides[group], n, k,
-           gemm.product != Product::kForward);
-  const Tensor d(gemm.d[group], gemm.result, m, n, gemm.d_strides[group]);
+           !IsForward(gemm.product));
+  const Tensor d(gemm.d[group], in_f32 ? DType::kF32 : gemm.type, m, n,
+                 gemm.d_strides[group]);
   RequireAligned(d);
   for (int64_t i = 0; i < m; ++i) {
     for (int64_t j = 0; j < n; ++j) {
@@ -80,8 +77,6 @@ void RunGroup(const GroupedGemm& gemm, int group) {
 }
 
 }  // namespace
-
-const Products* HopperProducts(const Context& /*context*/) { return nullptr; }
 
 void RunGemm(Context& context, const GroupedGemm& gemm) {
   emulator::Enqueue(StreamOf(context), [gemm] {

@@ -15,10 +15,13 @@ struct Tiling {
   static constexpr bool kVectorized = true;
 };
 
+template <Product kProduct>
+using Gemm = MultistageGemm<Tiling, kProduct>;
+
 }  // namespace
 
 const char* RunOnAmpere(const GroupedGemm& gemm, const GemmQueue& queue) {
-  return RunMultistage<Tiling>(gemm, queue);
+  return RunProduct<Gemm>(gemm, queue);
 }
 
 }  // namespace moe::cuda

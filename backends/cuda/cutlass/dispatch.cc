@@ -1,3 +1,7 @@
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+
 #include "absl/strings/str_cat.h"
 #include "backends/cuda/cutlass/gemms.h"
 #include "backends/cuda/gemm.h"
@@ -7,10 +11,19 @@
 namespace moe::cuda {
 
 void RunGemm(Context& context, const GroupedGemm& gemm) {
+  constexpr int kHopper = 9;  // No later generation has its instructions.
+  // So that one GPU can check the GEMMs of both.
+  static const bool as_ampere = std::getenv("MOE_AMPERE_GEMM") != nullptr;
   const Gpu& gpu = GpuOf(context);
   const Gpu::Use use(gpu);
-  const auto run = gemm.type == DType::kF32 ? RunInF32 : RunOnAmpere;
-  const char* failure = run(gemm, {StreamOf(context), gpu.multiprocessors()});
+  const Arena::Scope scope(context.scratch());
+  const auto workspace = context.scratch().Allocate<std::byte>(
+      int64_t{gpu.multiprocessors()} * kWorkspacePerMultiprocessor);
+  const auto run = gemm.type == DType::kF32                    ? RunInF32
+                   : gpu.generation() == kHopper && !as_ampere ? RunOnHopper
+                                                               : RunOnAmpere;
+  const char* failure = run(gemm, {StreamOf(context), gpu.ordinal(),
+                                   gpu.multiprocessors(), workspace.data()});
   if (failure != nullptr) {
     // CUTLASS hides the runtime's error, but a lasting one shows again.
     Check(cudaGetLastError(), "starting a grouped GEMM");

@@ -15,10 +15,13 @@ struct Tiling {
   static constexpr bool kVectorized = false;
 };
 
+template <Product kProduct>
+using Gemm = MultistageGemm<Tiling, kProduct>;
+
 }  // namespace
 
 const char* RunInF32(const GroupedGemm& gemm, const GemmQueue& queue) {
-  return RunMultistage<Tiling>(gemm, queue);
+  return RunProduct<Gemm>(gemm, queue);
 }
 
 }  // namespace moe::cuda

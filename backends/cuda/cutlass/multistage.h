@@ -4,33 +4,29 @@
 #ifndef BACKENDS_CUDA_CUTLASS_MULTISTAGE_H_
 #define BACKENDS_CUDA_CUTLASS_MULTISTAGE_H_
 
-#include <type_traits>
-
 #include "backends/cuda/cutlass/gemms.h"
+#include "backends/cuda/cutlass/layouts.h"
 #include "cutlass/gemm/device/gemm_grouped.h"
 #include "cutlass/gemm/kernel/default_gemm_grouped.h"
 
 namespace moe::cuda {
 
 // `Tiling` names the element, the kind of core, the shapes and the stages.
-template <typename Tiling, Product kProduct, typename Result>
+template <typename Tiling, Product kProduct>
 struct MultistageGemm {
   using Element = typename Tiling::Element;
-  // CUTLASS takes A as [m, k] and B as [k, n], so a matrix that is stored the
-  // other way round is column-major.
-  template <bool kTurned>
-  using Layout = std::conditional_t<kTurned, cutlass::layout::ColumnMajor,
-                                    cutlass::layout::RowMajor>;
+  using Layout = Layouts<kProduct, Element>;
+  using Result = typename Layout::Result;
 
   template <typename T>
   static constexpr int kPerAccess = Tiling::kVectorized ? 16 / sizeof(T) : 1;
 
   using Kernel = typename cutlass::gemm::kernel::DefaultGemmGrouped<
-      Element, Layout<kProduct == Product::kWeightGradient>,
-      cutlass::ComplexTransform::kNone, kPerAccess<Element>, Element,
-      Layout<kProduct == Product::kForward>, cutlass::ComplexTransform::kNone,
-      kPerAccess<Element>, Result, Layout<false>, float, typename Tiling::Cores,
-      cutlass::arch::Sm80, typename Tiling::Block, typename Tiling::Warp,
+      Element, typename Layout::A, cutlass::ComplexTransform::kNone,
+      kPerAccess<Element>, Element, typename Layout::B,
+      cutlass::ComplexTransform::kNone, kPerAccess<Element>, Result,
+      typename Layout::D, float, typename Tiling::Cores, cutlass::arch::Sm80,
+      typename Tiling::Block, typename Tiling::Warp,
       typename Tiling::Instruction,
       cutlass::epilogue::thread::LinearCombination<Result, kPerAccess<Result>,
                                                    float, float>,
@@ -53,30 +49,6 @@ struct MultistageGemm {
     return Gemm()(arguments, nullptr, queue.stream);
   }
 };
-
-template <typename Tiling, Product kProduct>
-cutlass::Status RunForResult(const GroupedGemm& gemm, const GemmQueue& queue) {
-  if constexpr (kProduct != Product::kInputGradient) {
-    if (gemm.result == DType::kF32)
-      return MultistageGemm<Tiling, kProduct, float>::Run(gemm, queue);
-  }
-  return MultistageGemm<Tiling, kProduct, typename Tiling::Element>::Run(gemm,
-                                                                         queue);
-}
-
-// Returns null, or else what went wrong.
-template <typename Tiling>
-const char* RunMultistage(const GroupedGemm& gemm, const GemmQueue& queue) {
-  const auto run = gemm.product == Product::kForward
-                       ? RunForResult<Tiling, Product::kForward>
-                   : gemm.product == Product::kInputGradient
-                       ? RunForResult<Tiling, Product::kInputGradient>
-                       : RunForResult<Tiling, Product::kWeightGradient>;
-  const cutlass::Status status = run(gemm, queue);
-  return status == cutlass::Status::kSuccess
-             ? nullptr
-             : cutlass::cutlassGetStatusString(status);
-}
 
 }  // namespace moe::cuda
 

@@ -6,7 +6,6 @@
 
 #include <span>
 
-#include "backends/cuda/layout.h"
 #include "moe/base/context.h"
 #include "moe/base/tensor.h"
 #include "moe/math/activation.h"
@@ -17,13 +16,6 @@ namespace moe::cuda {
 // pre[r] = product[r] + bias[e] + addend[r], and hidden[r] =
 // activation(pre[r]).
 struct Epilogue {
-  bool adds() const { return bias.present() || addend.present(); }
-  // Whether `hidden` is just the product, and is all that is wanted.
-  bool only_stores() const {
-    return activation.function == Activation::Function::kIdentity && !gated &&
-           !adds() && !pre.present();
-  }
-
   ConstTensor bias;  // f32, a row for each group; or absent.
   Activation activation;
   bool gated = false;
@@ -34,27 +26,24 @@ struct Epilogue {
 
 // `product` may be the memory of `hidden` or of `pre`.
 void ApplyEpilogue(Context& context, const Plan& plan, ConstTensor product,
-                   Epilogue epilogue);
+                   const Epilogue& epilogue);
 
-// For a sum of w * W_e . activation(pre[r]).
+// For a sum of w * (W_e . activation(pre[r]) + bias[e]).
 struct ActivationGradient {
   Activation activation;
   bool gated;
   ConstTensor pre;
+  ConstTensor grad_rows;    // The sum's gradient, by row,
+  ConstTensor grad_hidden;  // and that times W_e.
+  ConstTensor bias;         // May be absent.
 
   Tensor grad_pre;
   Tensor weighted_hidden;         // w * activation(pre[r]), if it is present.
   std::span<float> grad_weights;  // Unless it is empty.
 };
 
-// `grad_hidden` is the sum's gradient times W_e.
 void ActivateBackward(Context& context, const Plan& plan,
-                      ConstTensor grad_hidden,
                       const ActivationGradient& gradient);
-
-// sums[r] += rows[r] . bias[e], if there are both.
-void AddDotsWithBias(Context& context, const Plan& plan, PlanRows rows,
-                     ConstTensor bias, std::span<float> sums);
 
 }  // namespace moe::cuda
 

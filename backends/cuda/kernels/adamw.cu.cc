@@ -71,7 +71,6 @@ void StepWith(Context& context, const AdamWStep step, const AdamWArrays& arrays,
 // The blocks take turns along `values`, so each reads whole lines.
 __global__ void __launch_bounds__(kBlockThreads)
     SumSquaresKernel(const float* values, int64_t count, double* sums) {
-  FollowEarlierKernels();
   constexpr int kInFlight = 4;
   const int64_t step = int64_t{gridDim.x} * kBlockThreads;
   double sum = 0;

@@ -307,7 +307,6 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp,
                                   kResidentWarps / Tile::kWarps)
     DirectProductKernel(Job job) {
-  FollowEarlierKernels();
   const int group = BusyGroup(job.plan, static_cast<int>(blockIdx.z));
   if (group < 0) return;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -384,7 +383,6 @@ bool SuitsDirectProduct(const Plan& plan, const GpuMatrix& matrix) {
     return false;
   }
   // Each further tile of inputs reads the weights again, from a cache.
-  if (plan.groups() > 1 && Knob("NODIRECT", 0)) return false;
   constexpr int64_t kMostRowsPerGroup = int64_t{2} * kInputs;
   if (plan.rows() <= kMostRowsPerGroup * plan.groups()) return true;
   // A GEMM of one narrow matrix with long rows, such as a router's, has a few

@@ -1,5 +1,4 @@
-// Describes a plan's products to CUTLASS's grouped GEMM, on the GPU, so that
-// the host never waits to learn the size of a group.
+#include "backends/cuda/kernels/gemm_setup.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -7,7 +6,6 @@
 #include "backends/cuda/gemm.h"
 #include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/plan_view.h"
-#include "backends/cuda/products.h"
 
 namespace moe::cuda {
 namespace {
@@ -35,13 +33,12 @@ struct Operand {
 __global__ void __launch_bounds__(kBlockThreads)
     DescribeKernel(PlanView plan, Operand a, Operand b, Operand d,
                    GroupedGemm gemm) {
-  FollowEarlierKernels();
   const auto group = static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
   if (group >= gemm.groups) return;
   const int64_t first = plan.Start(group);
   const auto rows = static_cast<int>(plan.Start(group + 1) - first);
   GemmSize size{rows, d.rows.cols(), a.rows.cols()};
-  if (gemm.product == Product::kWeightGradient && rows > 0) {
+  if (IsWeightGradient(gemm.product) && rows > 0) {
     size = {a.rows.cols(), d.rows.cols(), rows};
   }
   gemm.sizes[group] = size;
@@ -56,7 +53,6 @@ __global__ void __launch_bounds__(kBlockThreads)
 // The GEMM leaves out a group with no rows.
 __global__ void __launch_bounds__(kBlockThreads)
     ClearIdleGroupsKernel(PlanView plan, float4* sums, int64_t group_size) {
-  FollowEarlierKernels();
   const auto group = static_cast<int>(blockIdx.x);
   if (plan.Start(group) < plan.Start(group + 1)) return;
   for (int64_t i = int64_t{blockIdx.y} * kBlockThreads + threadIdx.x;
@@ -85,33 +81,19 @@ void Run(Context& context, const PlanView& plan, GroupedGemm gemm,
 
 void MultiplyBy(Context& context, Product product, const Plan& plan,
                 ConstTensor from, ConstTensor weights, Tensor to) {
-  Run(context, PlanView(plan),
-      {.product = product, .type = from.type, .result = to.type},
+  Run(context, PlanView(plan), {.product = product, .type = from.type},
       Operand::OfRows(from), Operand::OfGroups(weights, plan.groups()),
       Operand::OfRows(to));
 }
 
-}  // namespace
-
-void Products::Multiply(Context& context, const Plan& plan, PlanRows inputs,
-                        ConstTensor weights, Tensor outputs) const {
-  MultiplyBy(context, Product::kForward, plan, inputs.tensor, weights, outputs);
-}
-
-void Products::MultiplyBack(Context& context, const Plan& plan,
-                            PlanRows grad_outputs, ConstTensor weights,
-                            Tensor grad_inputs) const {
-  MultiplyBy(context, Product::kInputGradient, plan, grad_outputs.tensor,
-             weights, grad_inputs);
-}
-
-void Products::SumOuterProducts(Context& context, const PlanView& plan,
-                                PlanRows grad_outputs, PlanRows inputs,
-                                Tensor sums, bool overwrite) const {
+// `sums` is contiguous, and has the padded shape.
+void SumOuterProductsInto(Context& context, const PlanView& plan,
+                          ConstTensor grad_outputs, ConstTensor inputs,
+                          Tensor sums, bool overwrite) {
   if (overwrite) {
     constexpr int64_t kMostBlocks = 32;
     const int64_t size =
-        grad_outputs.tensor.cols * sums.cols * SizeOf(sums.type) / 16;
+        grad_outputs.cols * inputs.cols * SizeOf(sums.type) / 16;
     Launch(context, ClearIdleGroupsKernel,
            {dim3(plan.groups(),
                  std::min(CeilDiv(size, kBlockThreads), kMostBlocks)),
@@ -119,12 +101,75 @@ void Products::SumOuterProducts(Context& context, const PlanView& plan,
            plan, static_cast<float4*>(sums.data), size);
   }
   Run(context, plan,
-      {.product = Product::kWeightGradient,
-       .type = inputs.tensor.type,
-       .result = sums.type,
+      {.product = sums.type == DType::kF32 ? Product::kWeightGradient
+                                           : Product::kRoundedWeightGradient,
+       .type = inputs.type,
        .accumulates = !overwrite},
-      Operand::OfRows(grad_outputs.tensor), Operand::OfRows(inputs.tensor),
+      Operand::OfRows(grad_outputs), Operand::OfRows(inputs),
       Operand::OfGroups(sums, plan.groups()));
+}
+
+// One small matrix with many rows, such as a router's, has too few tiles to
+// fill a GPU. Its rows are cut into parts, whose sums are added afterwards.
+int PartsFor(const Plan& plan, const WeightGradient& gradient) {
+  constexpr int64_t kLargestMatrix = 1 << 20;
+  constexpr int64_t kShortestPart = 256;
+  constexpr int64_t kMostParts = 16;
+  if (!plan.offsets.empty() ||
+      gradient.values.rows * gradient.values.cols > kLargestMatrix)
+    return 1;
+  return static_cast<int>(
+      std::clamp<int64_t>(plan.rows() / kShortestPart, 1, kMostParts));
+}
+
+}  // namespace
+
+void MultiplyRows(Context& context, const Plan& plan, ConstTensor inputs,
+                  ConstTensor weights, Tensor outputs) {
+  MultiplyBy(context,
+             outputs.type == inputs.type ? Product::kForward
+                                         : Product::kUnroundedForward,
+             plan, inputs, weights, outputs);
+}
+
+void MultiplyRowsBack(Context& context, const Plan& plan,
+                      ConstTensor grad_outputs, ConstTensor weights,
+                      Tensor grad_inputs) {
+  MultiplyBy(context, Product::kInputGradient, plan, grad_outputs, weights,
+             grad_inputs);
+}
+
+void SumOuterProducts(Context& context, const Plan& plan,
+                      ConstTensor grad_outputs, ConstTensor inputs,
+                      const WeightGradient& gradient, int terms) {
+  const int parts = PartsFor(plan, gradient);
+  const PlanView view(plan, parts);
+  const Tensor target = gradient.values;
+  const int64_t rows = target.rows / plan.groups();
+  const int64_t padded_rows = grad_outputs.cols / terms;
+  const int summands = parts * terms;
+  const bool overwrite = gradient.overwrite;
+  const bool gemm_can_store =
+      target.type == DType::kF32 || (overwrite && target.type == inputs.type);
+  if (gemm_can_store && summands == 1 && rows == padded_rows &&
+      target.cols == inputs.cols && IsAligned(target)) {
+    return SumOuterProductsInto(context, view, grad_outputs, inputs, target,
+                                overwrite);
+  }
+  const Arena::Scope scope(context.scratch());
+  const Tensor padded = context.scratch().AllocateTensor(
+      DType::kF32, view.groups() * grad_outputs.cols, inputs.cols);
+  SumOuterProductsInto(context, view, grad_outputs, inputs, padded, true);
+  const Rows from(padded);
+  const Rows to(target);
+  ForEachVector(
+      context, target.rows, target.cols, [=] __device__(int64_t row, int col) {
+        Vector sum = overwrite ? Vector() : to.Load(row, col);
+        const int64_t first = row / rows * summands * padded_rows + row % rows;
+        for (int i = 0; i < summands; ++i)
+          sum.AddScaled(1, from.Load(first + i * padded_rows, col));
+        to.Store(row, col, sum);
+      });
 }
 
 }  // namespace moe::cuda

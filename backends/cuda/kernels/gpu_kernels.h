@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/cuda/layout.h"
 #include "moe/device/kernels.h"
 
 namespace moe::cuda {
@@ -63,9 +62,10 @@ class GpuKernels final : public DeviceKernels {
                   std::span<double> sums) const override;
 };
 
-// SumGroups, of rows that may go by token.
-void SumGroupsOf(Context& context, const Plan& plan, PlanRows from,
-                 Tensor sums);
+// `tensor` with that type and that many columns, aligned and padded with zeros.
+// A copy, if it takes one, is in scratch memory.
+ConstTensor Fitted(Context& context, ConstTensor tensor, DType type,
+                   int64_t cols);
 
 }  // namespace moe::cuda
 

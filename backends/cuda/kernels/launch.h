@@ -42,27 +42,6 @@ __device__ T WarpSum(T value) {
   return value;
 }
 
-// The sum of this lane's value and those of the lanes before it.
-template <typename T>
-__device__ T WarpSumThrough(T value) {
-  MOE_UNROLL
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const T lower = __shfl_up_sync(kAllLanes, value, distance);
-    if (Lane() >= distance) value += lower;
-  }
-  return value;
-}
-
-// On Hopper a kernel starts while the one before it is ending, which hides the
-// time that starting takes. Every kernel calls this before it uses any memory
-// but its own shared.
-__device__ inline void FollowEarlierKernels() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
 struct LaunchShape {
   dim3 grid;
   dim3 block;
@@ -80,20 +59,12 @@ void Launch(const Context& context, void (*kernel)(Parameters...),
   config.blockDim = shape.block;
   config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
   config.stream = StreamOf(context);
-#ifdef __CUDACC__
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &early;
-  config.numAttrs =
-      GpuOf(context).generation() == Gpu::kHopper && Knob("PDL", 1) ? 1 : 0;
-#endif
   Check(cudaLaunchKernelEx(&config, kernel, arguments...), "starting a kernel");
 }
 
 template <typename Body>
 __global__ void __launch_bounds__(kBlockThreads)
     EachVectorKernel(int64_t rows, int64_t cols, Body body) {
-  FollowEarlierKernels();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= rows) return;
   for (int64_t vector = int64_t{blockIdx.y} * blockDim.x + threadIdx.x;
@@ -123,7 +94,6 @@ inline constexpr int kRowsPerBlock = 4;
 template <typename Body>
 __global__ void __launch_bounds__(kRowsPerBlock* kWarp)
     EachRowKernel(int64_t rows, Body body) {
-  FollowEarlierKernels();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row < rows) body(row);
 }

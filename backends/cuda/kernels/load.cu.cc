@@ -16,7 +16,6 @@ constexpr int64_t kIdsPerBlock = 4096;
 __global__ void __launch_bounds__(kBlockThreads)
     CountLoadKernel(const int32_t* ids, int64_t count, int64_t tokens,
                     int experts, Count* counts, Count* total) {
-  FollowEarlierKernels();
   const auto thread = static_cast<int>(threadIdx.x);
   auto* own = SharedMemory<int>();
   for (int e = thread; e < experts; e += kBlockThreads) own[e] = 0;

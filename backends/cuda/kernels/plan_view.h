@@ -30,8 +30,6 @@ class PlanView {
         groups_(static_cast<int>(plan.groups()) * parts) {}
 
   constexpr int groups() const { return groups_; }
-  // Null if each row is its own token.
-  constexpr const int32_t* tokens() const { return tokens_; }
 
   // The first row of a group, or, for groups(), the end of the last.
   __device__ int64_t Start(int group) const {

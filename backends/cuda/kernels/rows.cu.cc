@@ -44,15 +44,14 @@ __device__ Vector SumOfToken(const PlanView& plan, const Rows& from, By by,
 
 // A block sums a strip of one group's columns: each warp some of the rows.
 __global__ void __launch_bounds__(kBlockThreads)
-    SumGroupsKernel(PlanView plan, Rows from, By by, Rows sums) {
-  FollowEarlierKernels();
+    SumGroupsKernel(PlanView plan, Rows from, Rows sums) {
   const auto group = static_cast<int>(blockIdx.x);
   const auto col = static_cast<int>(blockIdx.y * kWarp + threadIdx.x) * kVector;
   Vector sum;
   for (int64_t row = plan.Start(group) + threadIdx.y,
                end = plan.Start(group + 1);
        row < end; row += blockDim.y) {
-    sum.AddScaled(plan.Weight(row), from.Load(plan.Index(row, by), col));
+    sum.AddScaled(plan.Weight(row), from.Load(row, col));
   }
   auto* parts = SharedMemory<Vector>();
   parts[threadIdx.y * kWarp + threadIdx.x] = sum;
@@ -66,6 +65,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 }  // namespace
+
+ConstTensor Fitted(Context& context, ConstTensor tensor, DType type,
+                   int64_t cols) {
+  if (Fits(tensor, type, cols)) return tensor;
+  const Tensor copy = context.scratch().AllocateTensor(type, tensor.rows, cols);
+  KernelsOf(context)->CopyRows(context, tensor, {}, copy);
+  return copy;
+}
 
 void GpuKernels::CopyRows(Context& context, ConstTensor from,
                           std::span<const int64_t> picks, Tensor to) const {
@@ -129,15 +136,10 @@ void GpuKernels::DotRows(Context& context, const Plan& plan, ConstTensor a,
 
 void GpuKernels::SumGroups(Context& context, const Plan& plan, ConstTensor from,
                            Tensor sums) const {
-  SumGroupsOf(context, plan, {from}, sums);
-}
-
-void SumGroupsOf(Context& context, const Plan& plan, PlanRows from,
-                 Tensor sums) {
   Launch(context, SumGroupsKernel,
          {dim3(plan.groups(), CeilDiv(sums.cols, int64_t{kWarp} * kVector)),
           dim3(kWarp, kBlockThreads / kWarp), kBlockThreads * sizeof(Vector)},
-         PlanView(plan), Rows(from.tensor), from.by, Rows(sums));
+         PlanView(plan), Rows(from), Rows(sums));
 }
 
 }  // namespace moe::cuda

@@ -57,7 +57,6 @@ __device__ void CountChunk(const Sorting& sorting, int32_t* counts) {
 }
 
 __global__ void __launch_bounds__(kBlockThreads) CountKernel(Sorting sorting) {
-  FollowEarlierKernels();
   auto* counts = SharedMemory<int32_t>();
   CountChunk(sorting, counts);
   for (int e = threadIdx.x; e < sorting.experts; e += kBlockThreads) {
@@ -72,7 +71,11 @@ __device__ void AddStarts(const Sorting& sorting, const int64_t* totals,
   for (int first = 0; first < sorting.experts; first += kWarp) {
     const int e = first + Lane();
     const int64_t own = e < sorting.experts ? totals[e] : 0;
-    const int64_t through = WarpSumThrough(own);
+    int64_t through = own;
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const int64_t lower = __shfl_up_sync(kAllLanes, through, distance);
+      if (Lane() >= distance) through += lower;
+    }
     if (e < sorting.experts) {
       next[e] += passed + through - own;
       if (blockIdx.x == 0) sorting.offsets[e] = next[e];
@@ -103,7 +106,6 @@ __device__ void PlaceChunk(const Sorting& sorting, int64_t* next) {
 }
 
 __global__ void __launch_bounds__(kBlockThreads) PlaceKernel(Sorting sorting) {
-  FollowEarlierKernels();
   auto* totals = SharedMemory<int64_t>();
   int64_t* next = totals + sorting.experts;
   const int32_t* counts = sorting.counts;

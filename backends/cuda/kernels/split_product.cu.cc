@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
+#include "backends/cuda/kernels/gpu_kernels.h"
 #include "backends/cuda/kernels/launch.h"
-#include "backends/cuda/products.h"
 
 namespace moe::cuda {
 namespace {
@@ -21,15 +21,15 @@ ConstTensor ValuesOf(const GpuMatrix& matrix) {
 void Split(Context& context, ConstTensor values, Tensor terms, int64_t down,
            int across) {
   const Rows from(values);
-  const PackedRows to(terms);
+  const Rows to(terms);
   ForEachVector(context, values.rows, values.cols,
                 [=] __device__(int64_t row, int col) {
                   Vector rest = from.Load(row, col);
                   MOE_UNROLL
                   for (int i = 0; i < kTerms; ++i) {
-                    const uint4 term = Pack(rest);
-                    to.At(row + i * down, col + i * across) = term;
-                    rest.AddScaled(-1, Unpack(term));
+                    const Vector term = Unpack(Pack(rest));
+                    to.Store(row + i * down, col + i * across, term);
+                    rest.AddScaled(-1, term);
                   }
                 });
 }
@@ -38,7 +38,7 @@ void Split(Context& context, ConstTensor values, Tensor terms, int64_t down,
 
 bool SuitsSplitProduct(const Plan& plan, const GpuMatrix& matrix,
                        ConstTensor x) {
-  const int64_t kFewestRows = Knob("SPLIT", 512);
+  constexpr int64_t kFewestRows = 512;
   constexpr int64_t kLargestMatrix = 16 << 20;
   return matrix.encoding() == Encoding::kF32 && x.type == kNarrow &&
          plan.offsets.empty() && plan.rows() >= kFewestRows &&
@@ -55,12 +55,9 @@ void SplitProduct(Context& context, const Plan& plan, ConstTensor x,
       arena.AllocateTensor(kNarrow, kTerms * weights.rows, weights.cols);
   Split(context, weights, terms, outputs, 0);
   const Tensor sums = arena.AllocateTensor(DType::kF32, x.rows, terms.rows);
-  Products::For(context, kNarrow)
-      .Multiply(context, plan, {Fitted(context, x, kNarrow, weights.cols)},
-                terms, sums);
-  const Tensor product = epilogue.only_stores()
-                             ? epilogue.hidden
-                             : Columns(sums, 0, matrix.spec().rows());
+  MultiplyRows(context, plan, Fitted(context, x, kNarrow, weights.cols), terms,
+               sums);
+  const Tensor product = Columns(sums, 0, matrix.spec().rows());
   const Rows from(sums);
   const Rows to(product);
   ForEachVector(context, x.rows, product.cols,
@@ -74,29 +71,28 @@ void SplitProduct(Context& context, const Plan& plan, ConstTensor x,
   ApplyEpilogue(context, plan, product, epilogue);
 }
 
-void FindSplitWeightGradient(Context& context, const Plan& plan,
-                             ConstTensor grad_outputs, ConstTensor x,
-                             const WeightGradient& gradient) {
+void SumSplitOuterProducts(Context& context, const Plan& plan,
+                           ConstTensor grad_outputs, ConstTensor x,
+                           const WeightGradient& gradient) {
   const Arena::Scope scope(context.scratch());
   const int64_t outputs = RoundUp(grad_outputs.cols, kVector);
   const Tensor terms =
       context.scratch().AllocateTensor(kNarrow, x.rows, kTerms * outputs);
   Split(context, grad_outputs, terms, 0, static_cast<int>(outputs));
-  FindWeightGradient(context, plan, {terms},
-                     {Fitted(context, x, kNarrow, RoundUp(x.cols, kVector))},
-                     gradient, kTerms);
+  SumOuterProducts(context, plan, terms,
+                   Fitted(context, x, kNarrow, RoundUp(x.cols, kVector)),
+                   gradient, kTerms);
 }
 
-ConstTensor RoundedInputGradient(Context& context, const Plan& plan,
-                                 ConstTensor grad_outputs,
-                                 const GpuMatrix& matrix) {
+ConstTensor MultiplyBackRounded(Context& context, const Plan& plan,
+                                ConstTensor grad_outputs,
+                                const GpuMatrix& matrix) {
   const ConstTensor weights = ValuesOf(matrix);
   const Tensor product =
       context.scratch().AllocateTensor(kNarrow, plan.rows(), weights.cols);
-  const PlanRows rows{Fitted(context, grad_outputs, kNarrow, weights.rows)};
-  Products::For(context, kNarrow)
-      .MultiplyBack(context, plan, rows,
-                    Fitted(context, weights, kNarrow, weights.cols), product);
+  const ConstTensor rows = Fitted(context, grad_outputs, kNarrow, weights.rows);
+  MultiplyRowsBack(context, plan, rows,
+                   Fitted(context, weights, kNarrow, weights.cols), product);
   return Columns(product, 0, matrix.spec().cols());
 }
 

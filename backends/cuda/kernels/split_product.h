@@ -7,13 +7,13 @@
 
 #include "backends/cuda/gpu_matrix.h"
 #include "backends/cuda/kernels/activation.h"
-#include "backends/cuda/kernels/weight_gradient.h"
+#include "backends/cuda/kernels/gemm_setup.h"
 #include "moe/base/context.h"
 
 namespace moe::cuda {
 
-// Whether the functions below apply to `x`, or to its gradient, and are the
-// faster way.
+// Whether the functions below apply to `x`, or to its gradient. A few rows
+// are left to the direct product.
 bool SuitsSplitProduct(const Plan& plan, const GpuMatrix& matrix,
                        ConstTensor x);
 
@@ -21,15 +21,16 @@ bool SuitsSplitProduct(const Plan& plan, const GpuMatrix& matrix,
 void SplitProduct(Context& context, const Plan& plan, ConstTensor x,
                   const GpuMatrix& matrix, const Epilogue& epilogue);
 
-void FindSplitWeightGradient(Context& context, const Plan& plan,
-                             ConstTensor grad_outputs, ConstTensor x,
-                             const WeightGradient& gradient);
+// As SumOuterProducts, for f32 `grad_outputs`.
+void SumSplitOuterProducts(Context& context, const Plan& plan,
+                           ConstTensor grad_outputs, ConstTensor x,
+                           const WeightGradient& gradient);
 
 // Returns grad_outputs[t] . W in scratch memory, for a gradient that is to be
 // stored in bf16. Both factors are rounded to that.
-ConstTensor RoundedInputGradient(Context& context, const Plan& plan,
-                                 ConstTensor grad_outputs,
-                                 const GpuMatrix& matrix);
+ConstTensor MultiplyBackRounded(Context& context, const Plan& plan,
+                                ConstTensor grad_outputs,
+                                const GpuMatrix& matrix);
 
 }  // namespace moe::cuda
 

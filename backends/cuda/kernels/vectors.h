@@ -181,44 +181,6 @@ class Rows {
   bool aligned_;
 };
 
-// The same for a tensor of whole, aligned vectors of bf16, with fewer
-// instructions and registers. There is nothing past its end.
-class PackedRows {
- public:
-  using Raw = uint4;
-
-  // An absent tensor does too.
-  static bool Suits(ConstTensor tensor) {
-    return !tensor.present() ||
-           Fits(tensor, DType::kBF16, RoundUp(tensor.cols, kVector));
-  }
-
-  explicit PackedRows(ConstTensor tensor)
-      : data_(static_cast<uint4*>(const_cast<void*>(tensor.data))),
-        row_vectors_(static_cast<uint32_t>(tensor.stride / kVector)),
-        cols_(static_cast<int>(tensor.cols)) {}
-
-  __device__ int cols() const { return cols_; }
-  __device__ bool present() const { return cols_ > 0; }
-
-  __device__ uint4& At(int64_t row, unsigned col) const {
-    return data_[row * row_vectors_ + col / kVector];
-  }
-  __device__ Raw Fetch(int64_t row, int col) const { return At(row, col); }
-  __device__ static Vector Widen(Raw raw) { return Unpack(raw); }
-  __device__ Vector Load(int64_t row, int col) const {
-    return Unpack(At(row, col));
-  }
-  __device__ void Store(int64_t row, int col, const Vector& v) const {
-    At(row, col) = Pack(v);
-  }
-
- private:
-  uint4* data_;
-  uint32_t row_vectors_;
-  int cols_;
-};
-
 }  // namespace moe::cuda
 
 #endif  // BACKENDS_CUDA_KERNELS_VECTORS_H_

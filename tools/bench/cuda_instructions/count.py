@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
-OBJECT = "bazel-bin/backends/cuda/_objs/kernels_objects/direct_product.cu.cc.pic.o"
+OBJECT = "bazel-bin/backends/cuda/_objs/kernels_objects/all_kernels.cu.pic.o"
 # What a kernel's symbol has in it, for each format that is multiplied on tensor cores.
 FORMATS = {
     "bf16": "BF16Reader",

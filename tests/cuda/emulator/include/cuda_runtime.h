@@ -48,8 +48,6 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     result |= (bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
   return result;
 }
-#define __expf __builtin_expf  // The C library declares one that it hides.
-inline float __fdividef(float a, float b) { return a / b; }
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(int bits) { return std::countl_zero(unsigned(bits)); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
