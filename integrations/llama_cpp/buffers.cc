@@ -72,18 +72,14 @@ Status Add(Buffer* buffer, Node* node) try {
   return Status::kOutOfMemory;
 }
 
-const Node& Whole(const Node& node) {
-  return node.viewed == nullptr ? node : *node.viewed;
-}
-
 // Calls body(first byte) with a tensor as ggml has it.
 template <typename Body>
 void Unpacked(const Node& node, bool changes, const Body& body) {
-  const PackedWeight* weight = PackedWeight::Of(Whole(node));
+  const PackedWeight* weight = PackedWeight::Of(*node.Whole());
   if (weight == nullptr) return body(node.data);
-  std::vector<std::byte> bytes(TheHost().bytes_of(&Whole(node)));
+  std::vector<std::byte> bytes(TheHost().bytes_of(node.Whole()));
   weight->Read(bytes.data());
-  body(bytes.data() + (node.data - Whole(node).data));
+  body(bytes.data() + (node.data - node.Whole()->data));
   if (changes) weight->Write(bytes.data());
 }
 
@@ -103,7 +99,7 @@ void Read(Buffer* /*buffer*/, const Node* node, void* to, size_t offset,
           size_t bytes) {
   static std::once_flag warned;
   std::call_once(warned, [&] {
-    Say(std::string("ggml reads ") + Whole(*node).name +
+    Say(std::string("ggml reads ") + node->Whole()->name +
         " back, which is slow if it does so for every token");
   });
   Unpacked(*node, false,

@@ -29,6 +29,8 @@ struct Node {
   static constexpr int32_t kIsOutput = 2;
   static constexpr int32_t kIsWanted = 16;
 
+  const Node* Whole() const { return viewed == nullptr ? this : viewed; }
+
   int type;
   Buffer* buffer;
   int64_t length[4];  // The innermost first.

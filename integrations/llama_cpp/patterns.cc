@@ -23,10 +23,6 @@ bool Is(const Node* node, Operation operation) {
   return node != nullptr && TheHost().OperationOf(*node) == operation;
 }
 
-const Node* Unviewed(const Node* node) {
-  return node->viewed == nullptr ? node : node->viewed;
-}
-
 bool HasFloatRows(const Node& node) {
   return node.type == kF32 && node.stride[0] == sizeof(float);
 }
@@ -251,13 +247,13 @@ bool HasEvenRows(const Node& node) {
 bool Claims(const Node& node) {
   switch (TheHost().OperationOf(node)) {
     case kView:  // ggml stops if no backend has a tensor's buffer.
-      return IsInPackedBuffer(*Unviewed(&node));
+      return IsInPackedBuffer(*node.Whole());
     case kProduct:
     case kExpertProduct:
     case kExpertBias:
       return IsProjection(&node);
     case kGatedUnit:
-      return IsProjection(Unviewed(node.inputs[0])) &&
+      return IsProjection(node.inputs[0]->Whole()) &&
              ActivationOf(node).has_value();
     case kMultiply:
       return IsWeighing(&node);

@@ -114,3 +114,10 @@ def test_a_plugin(python, config, plugin):
         layer = moekit.MoELayer({config | {"router": {"type": "flawed", "top_k": 2}}})
         assert layer(numpy.ones(24)).any()
     """)
+
+
+def test_wrap_finds_the_wheels_plugin_for_llama_cpp():
+    command = [sys.executable, "-m", "moekit", "wrap", "sh", "-c", "echo $LD_PRELOAD"]
+    preloaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    plugin = Path(moekit.__file__).resolve().with_name("libggml-moekit.so")
+    assert preloaded.strip().split(":")[0] == str(plugin)

@@ -17,7 +17,7 @@ ONE_TARGET = ["-DHWY_COMPILE_ONLY_STATIC", "-march=znver4"]
 GCC_ONLY = re.compile(r"-fno-canonical-system-headers|-fno-tree-pre|--param=|-includetools/build/")
 # They bear on no check, and a precompiled header would have to agree on them.
 CODE_GENERATION = re.compile(
-    r"-O\d|-[DU]_FORTIFY|-f(no-)?(sanitize|visibility|trapping|fp-contract)"
+    r"-O\d|-[DU](_FORTIFY|HWY_DISABLED)|-f(no-)?(sanitize|visibility|trapping|fp-contract)"
 )
 # Each lends its flags to a precompiled header: for tests, and for the rest.
 TYPICAL = {True: "tests/layer/layer_test.cc", False: "moe/layer/layer.cc"}
