@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks that dependencies run one way:
-#   tools, tests, python -> //:moe -> routers | experts | formats | backends | transports -> moe/
+#   tools, tests, python, integrations -> //:moe -> routers | experts | formats | backends | transports -> moe/
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
