@@ -79,7 +79,8 @@ float Extreme(std::span<const float> values) {
 // The unit that makes `extreme` the furthest from zero that a number can be.
 float UnitFor(float extreme, Number number) {
   const int most = (1 << number.bits()) - 1;
-  if (number.top_bit_flipped) return extreme / static_cast<float>(most / 2);
+  const int half = most / 2;
+  if (number.top_bit_flipped) return extreme / static_cast<float>(half);
   return extreme / static_cast<float>(number.zero > 0 ? -number.zero : most);
 }
 
