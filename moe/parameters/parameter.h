@@ -91,6 +91,8 @@ class Parameter {
   Device* device() const { return device_; }
   // Whether the values are only there, and so are updated there.
   virtual bool LivesOnDevice() const { return false; }
+  // Whether a product would find this group in memory, and not read a file.
+  virtual bool Resident(int64_t /*group*/) const { return true; }
 
   // Whether it was written, or holds borrowed values.
   bool has_values() const { return has_values_; }
