@@ -42,6 +42,10 @@ class Block {
   // For a tensor, if it is there, that has no bearing on the result.
   void Ignore(std::string_view name) { taken_.insert(FullName(name)); }
 
+  bool WasTaken(std::string_view full_name) const {
+    return taken_.contains(full_name);
+  }
+
   // The files that hold the tensors under `prefix`.
   std::set<std::string> ShardsUnder(std::string_view prefix) const;
 

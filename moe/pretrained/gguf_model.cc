@@ -14,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "moe/base/status.h"
 #include "moe/io/gguf_reader.h"
+#include "moe/pretrained/published_model.h"
 #include "moe/pretrained/read_block.h"
 
 namespace moe::pretrained {
@@ -284,7 +285,7 @@ class LayerReader {
   std::set<std::string> taken_;
 };
 
-class GgufModel final : public StoredModel {
+class GgufModel final : public PublishedModel {
  public:
   GgufModel(GgufReader file, const Architecture& architecture,
             std::vector<int64_t> layers)
@@ -296,6 +297,26 @@ class GgufModel final : public StoredModel {
     return absl::StrCat(architecture_.name, " in GGUF");
   }
   std::vector<int64_t> Layers() const override { return layers_; }
+
+  absl::StatusOr<StoredDense> Dense(std::string_view name) const override {
+    const auto found = file_.tensors().find(name);
+    if (found == file_.tensors().end()) {
+      return absl::NotFoundError(
+          absl::StrCat(file_.path(), ": has no tensor \"", name, "\""));
+    }
+    const GgufTensor& tensor = found->second;
+    MOE_ASSIGN_OR_RETURN(const Format format, tensor.CheckedFormat());
+    Shape shape = tensor.shape;
+    if (shape.size() == 1) shape.insert(shape.begin(), 1);
+    if (shape.size() != 2 || shape.front() == 0) {
+      return tensor.Error(absl::StrCat("has shape ", ShapeText(shape),
+                                       ", but must be a matrix"));
+    }
+    return StoredDense{
+        .weight = Bind({tensor.name, shape, format}, Source{tensor}),
+        .quantized = format.quantized(),
+        .tensors = {tensor.name}};
+  }
 
  private:
   absl::StatusOr<StoredLayer> Describe(int64_t index) const override {

@@ -37,6 +37,7 @@ struct Matrix {
                     GridCache& cache, Arena& scratch) const;
 
   Encoding encoding = Encoding::kFloats;
+  int64_t rows = 0;
   int64_t cols = 0;
   Grid elements;
   // Only for codes.

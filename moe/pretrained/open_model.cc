@@ -19,7 +19,9 @@
 #include "moe/io/gguf_reader.h"
 #include "moe/io/layer_file.h"
 #include "moe/pretrained/gguf_model.h"
+#include "moe/pretrained/published_model.h"
 #include "moe/pretrained/read_block.h"
+#include "moe/pretrained/read_module.h"
 
 namespace moe {
 namespace pretrained {
@@ -48,7 +50,7 @@ constexpr std::string_view kDecoderPrefix = "decoder.block.";
 
 using Places = std::map<int64_t, BlockPlace>;
 
-class Checkpoint final : public StoredModel {
+class Checkpoint final : public PublishedModel {
  public:
   absl::Status ReadConfig(const fs::path& folder) {
     MOE_ASSIGN_OR_RETURN(config_, ModelConfig::Read(folder / kConfig));
@@ -79,6 +81,10 @@ class Checkpoint final : public StoredModel {
     MOE_RETURN_IF_ERROR(CheckIndex(index));
     MOE_RETURN_IF_ERROR(config_.RowFor(index).status());
     return ShardsOf({*shards_, places_.at(index)}, config_.names());
+  }
+
+  absl::StatusOr<StoredDense> Dense(std::string_view name) const override {
+    return ReadModule(*shards_, schemes_, name);
   }
 
  private:

@@ -233,9 +233,22 @@ absl::Status Schemes::TakeScales(Block& block, const std::string& name,
   return fits(tiles_.front());
 }
 
+absl::StatusOr<MatrixShape> Schemes::StoredShape(
+    Block& block, const std::string& name) const {
+  MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
+                       block.Take(ElementsName(block, name)));
+  MOE_ASSIGN_OR_RETURN(const Encoding encoding, EncodingOf(tensor));
+  if (tensor.shape.empty() || tensor.shape.size() > 2 || tensor.size() == 0) {
+    return tensor.Error(absl::StrCat("has shape ", ShapeText(tensor.shape),
+                                     ", but must be a matrix"));
+  }
+  return MatrixShape{tensor.size() / tensor.shape.back(),
+                     tensor.shape.back() * WeightsPerElement(encoding)};
+}
+
 absl::StatusOr<Matrix> Schemes::Take(Block& block, const std::string& name,
                                      MatrixShape shape) const {
-  Matrix matrix{.cols = shape.cols};
+  Matrix matrix{.rows = shape.rows, .cols = shape.cols};
   Grid& elements = matrix.elements;
   MOE_ASSIGN_OR_RETURN(elements.tensor, block.Take(ElementsName(block, name)));
   MOE_ASSIGN_OR_RETURN(matrix.encoding, EncodingOf(elements.tensor));
@@ -251,7 +264,10 @@ absl::StatusOr<Matrix> Schemes::Take(Block& block, const std::string& name,
     elements.cols = expected.back() * kMxBlockBytes;
     expected.push_back(kMxBlockBytes);
   }
-  MOE_RETURN_IF_ERROR(elements.tensor.ExpectShape(expected));
+  if (expected != Shape{1, elements.tensor.size()} ||
+      elements.tensor.shape.size() != 1) {
+    MOE_RETURN_IF_ERROR(elements.tensor.ExpectShape(expected));
+  }
   if (matrix.encoding == Encoding::kFloats) return matrix;
 
   MOE_RETURN_IF_ERROR(TakeScales(block, name, shape, matrix));

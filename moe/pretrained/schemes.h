@@ -33,6 +33,10 @@ class Schemes {
   // The name of the tensor with the floats or codes of the matrix `name`.
   static std::string ElementsName(const Block& block, const std::string& name);
 
+  // For a single matrix whose shape nothing else gives. A vector is one row.
+  absl::StatusOr<MatrixShape> StoredShape(Block& block,
+                                          const std::string& name) const;
+
   // The first of a stack.
   absl::StatusOr<Matrix> Take(Block& block, const std::string& name,
                               MatrixShape shape) const;

@@ -32,7 +32,8 @@ absl::Status ReadPieces(const Source& source, int64_t rows_each, Rows rows,
 }  // namespace
 
 Matrix PlainMatrix(StoredTensor tensor, int64_t rows, int64_t cols) {
-  return {.cols = cols, .elements = {std::move(tensor), rows, cols}};
+  return {
+      .rows = rows, .cols = cols, .elements = {std::move(tensor), rows, cols}};
 }
 
 absl::StatusOr<Matrix> FloatMatrix(StoredTensor tensor, int64_t rows,
