@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "moe/base/status.h"
 #include "moe/device/kernels.h"
@@ -68,12 +69,19 @@ absl::StatusOr<std::unique_ptr<Branch>> Branch::Routed(
                        FindPlugin<Router>("router", config.router.type));
   Options routing = PluginOptions("router", config.router.options);
   Router::Setup router{config.routing_choices(), config.router.top_k, routing,
-                       parameters};
+                       parameters, config.d_model};
+  const int64_t first_own = parameters.size();
+  std::unique_ptr<Router> plugin = new_router(router);
+  std::vector<const Parameter*> own;
+  for (int64_t i = first_own; i < parameters.size(); ++i) {
+    if (parameters[i].spec().trainable) own.push_back(&parameters[i]);
+  }
   branch->router_ = std::make_unique<RouterStage>(
       RouterStageSetup{"router", config.d_model, router.experts, router.top_k,
                        routing, backend, parameters, config.router.type,
-                       NoiseSeed(config, parameters.partition())},
-      new_router(router));
+                       NoiseSeed(config, parameters.partition()),
+                       router.projections, own},
+      std::move(plugin));
   MOE_RETURN_IF_ERROR(routing.Finish());
   MOE_RETURN_IF_ERROR(
       Within("the router " + config.router.type,
@@ -159,19 +167,19 @@ Plan Branch::PlanOf(Context& context, const RouterRecord& record,
 absl::Status Branch::Backward(Context& context, const Batch& batch,
                               const BranchRecord& record,
                               const SavedTensors& saved, ConstTensor grad_y,
-                              ConstTensor grad_logits, Tensor grad_x,
-                              Gradients& gradients) const {
+                              RouterBackward flow, Gradients& gradients) const {
   const Arena::Scope scope(context.scratch());
   const bool through_router =
-      router_ != nullptr &&
-      (grad_x.present() || router_->HasTrackedParameter(gradients));
+      router_ != nullptr && (flow.grad_x.present() || router_->HasLoss(batch) ||
+                             router_->HasTrackedParameter(gradients));
   const std::span<float> grad_weights = context.scratch().Allocate<float>(
       through_router ? std::ssize(record.plan.row_of_assignment) : 0);
   MOE_RETURN_IF_ERROR(BackwardExperts(context, batch.x, record.plan, saved,
-                                      grad_y, grad_x, grad_weights, gradients));
+                                      grad_y, flow.grad_x, grad_weights,
+                                      gradients));
   if (!through_router) return absl::OkStatus();
-  return router_->Backward(context, batch, record.router, grad_weights,
-                           grad_logits, grad_x, gradients);
+  flow.grad_weights = grad_weights;
+  return router_->Backward(context, batch, record.router, flow, gradients);
 }
 
 absl::Status Branch::BackwardExperts(Context& context, ConstTensor x,

@@ -32,10 +32,11 @@ class Branch {
                                        Tensor y, const RecordMemory& keep,
                                        SavedTensors* saved) const;
 
+  // `flow` has all but the gradient of the weights.
   absl::Status Backward(Context& context, const Batch& batch,
                         const BranchRecord& record, const SavedTensors& saved,
-                        ConstTensor grad_y, ConstTensor grad_logits,
-                        Tensor grad_x, Gradients& gradients) const;
+                        ConstTensor grad_y, RouterBackward flow,
+                        Gradients& gradients) const;
 
   // The experts' part of Backward. `grad_weights` is in the routing's order,
   // and may be empty.

@@ -47,6 +47,10 @@ class Cache {
   ConstTensor logits() const;
   int64_t real_tokens() const { return padding_.real_tokens(); }
 
+  // The sums of a router that is an Observer, in units of its
+  // kObservationUnit. Empty outside training, and for a recomputation.
+  std::span<const int64_t> observed() const { return routed_.router.observed; }
+
   // Of the real tokens, on the side that the layer runs on, with no waiting.
   // A ragged routing has no slots.
   const SlotRouting& device_routing() const { return routed_.router.slots; }
@@ -59,7 +63,7 @@ class Cache {
   friend class MoELayer;
 
   // Which backward pass the contents allow.
-  enum class Pass : uint8_t { kNone, kExperts, kLayer };
+  enum class Pass : uint8_t { kNone, kRouter, kExperts, kLayer };
 
   // Empties it, for a pass on `device` that may be `captured` in a graph.
   void Clear(Device* device, bool captured);

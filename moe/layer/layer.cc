@@ -1,31 +1,25 @@
 #include "moe/layer/layer.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <new>
 #include <span>
+#include <string_view>
 
 #include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/device/transfer.h"
 #include "moe/layer/branch.h"
+#include "moe/layer/call.h"
 #include "moe/layer/checks.h"
 #include "moe/layer/on_ranks.h"
 #include "moe/layer/padding.h"
-#include "moe/simd/rows.h"
 
 namespace moe {
 namespace {
 
-template <typename T>
-std::span<const T> CopyOf(std::span<const T> values, Arena& arena) {
-  const std::span<T> copy = arena.Allocate<T>(std::ssize(values));
-  std::ranges::copy(values, copy.begin());
-  return copy;
-}
-
 // From either side to the context's.
-SlotRouting CopyOf(Context& context, const SlotRouting& routing, Arena& arena) {
+SlotRouting CopySlots(Context& context, const SlotRouting& routing,
+                      Arena& arena) {
   const auto copy = [&]<typename T>(std::span<const T> values) {
     const std::span<T> to = arena.Allocate<T>(std::ssize(values));
     context.stream()->Copy(values.data(), to.data(), values.size_bytes());
@@ -43,24 +37,18 @@ DType SumType(const Branch& routed, const Branch* shared = nullptr) {
 
 }  // namespace
 
-// The state of one forward call.
-struct MoELayer::Call {
-  RecordMemory keep;    // The cache's memory, or else scratch.
-  SavedTensors* saved;  // Null unless a backward pass may follow.
-  Padding padding;
-  Batch batch;  // Of the real tokens.
-  BranchRecord routed;
-  BranchRecord shared;
-};
+absl::Status MoELayer::CheckValues(std::string_view prefix) const {
+  for (int64_t i = 0; i < parameters_.size(); ++i) {
+    const std::string_view name = parameters_[i].spec().name;
+    if (!parameters_[i].has_values() && name.starts_with(prefix))
+      return absl::FailedPreconditionError(
+          absl::StrCat(name, " has no values"));
+  }
+  return absl::OkStatus();
+}
 
 absl::Status MoELayer::Guarded(
     Context& context, absl::FunctionRef<absl::Status(Context&)> body) const {
-  for (int64_t i = 0; i < parameters_.size(); ++i) {
-    if (!parameters_[i].has_values()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(parameters_[i].spec().name, " has no values"));
-    }
-  }
   return CatchFailures([&] {
     Context& work = context.On(device_);
     work.scratch().set_capturing(work.Capturing());
@@ -75,9 +63,10 @@ absl::Status MoELayer::Guarded(
 }
 
 absl::Status MoELayer::Together(
-    Context& context, Gradients* gradients,
+    Context& context, Gradients* gradients, std::string_view needed,
     absl::FunctionRef<absl::Status(Context&)> body) const {
   MOE_RETURN_IF_ERROR(RunOnRanks(context.host(), parameters_, gradients, [&] {
+    MOE_RETURN_IF_ERROR(CheckValues(needed));
     return Guarded(context, [&](Context& side) {
       if (gradients != nullptr && side.Capturing())
         MOE_RETURN_IF_ERROR(gradients->CheckCapturable());
@@ -95,10 +84,13 @@ absl::StatusOr<MoELayer::Call> MoELayer::Admit(Context& context,
                                                Cache* cache) const {
   Arena& scratch = context.host().scratch();
   MOE_RETURN_IF_ERROR(CheckInMainMemory(context, batch));
-  MOE_RETURN_IF_ERROR(CheckBatch(batch, config_, scratch));
+  MOE_RETURN_IF_ERROR(
+      CheckBatch(batch, batch.x.rows, config_, router().traits(), scratch));
+  MOE_RETURN_IF_ERROR(
+      CheckShape("the input", batch.x, batch.x.rows, config_.d_model));
   Padding padding(batch.x.rows, batch.mask, scratch);
   // The batch may be a view of this very cache, so it is copied out first.
-  Batch real = padding.RealBatch(batch, scratch);
+  Batch real = padding.RealBatch(WithResidency(batch, scratch), scratch);
   ConstTensor x = batch.x;
   if (cache == nullptr) {
     real.x = padding.RealRows(context, x, context.scratch());
@@ -139,7 +131,7 @@ void MoELayer::Record(const Call& call, Cache::Pass pass, Cache* cache) const {
 
 absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
                                Cache* cache) const {
-  return Together(context, nullptr, [&](Context& side) {
+  return Together(context, nullptr, "", [&](Context& side) {
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, cache));
     MOE_RETURN_IF_ERROR(
         CheckShape("the output", y, call.padding.tokens(), config_.d_model));
@@ -153,35 +145,16 @@ absl::Status MoELayer::Forward(Context& context, const Batch& batch, Tensor y,
                                             call.keep, call.saved));
     }
     call.padding.StoreAccumulator(side, sum, y);
+    StoreState(call.routed.router, batch.next_router_state);
     Record(call, Cache::Pass::kLayer, cache);
     return absl::OkStatus();
-  });
-}
-
-absl::Status MoELayer::Route(Context& context, const Batch& batch,
-                             Cache& cache) const {
-  return Guarded(context, [&](Context& side) {
-    MOE_ASSIGN_OR_RETURN(Call call, Admit(side, batch, &cache));
-    MOE_ASSIGN_OR_RETURN(call.routed.router, routed_->router()->Forward(
-                                                 side, call.batch, call.keep));
-    Record(call, Cache::Pass::kNone, &cache);
-    return absl::OkStatus();
-  });
-}
-
-absl::StatusOr<Routing> MoELayer::RouteLogits(Context& context,
-                                              const Batch& batch,
-                                              ConstTensor logits,
-                                              Arena& keep) const {
-  return CatchFailures([&] {
-    return routed_->router()->Route(context.host(), batch, logits, keep);
   });
 }
 
 absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const Routing& routing, Tensor y,
                                   Cache* cache) const {
-  return Together(context, nullptr, [&](Context& side) {
+  return Together(context, nullptr, "", [&](Context& side) {
     Arena& scratch = side.host().scratch();
     MOE_RETURN_IF_ERROR(CheckInMainMemory(side, {.replay = &routing}));
     MOE_RETURN_IF_ERROR(routing.Check(x.rows, routing_choices(), scratch));
@@ -203,18 +176,18 @@ absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
 absl::Status MoELayer::RunExperts(Context& context, ConstTensor x,
                                   const SlotRouting& routing, Tensor y,
                                   Cache* cache) const {
-  return Together(context, nullptr, [&](Context& side) {
+  return Together(context, nullptr, "", [&](Context& side) {
     MOE_RETURN_IF_ERROR(CheckSlotRouting(routing, x.rows));
     // The routing may be a view of this very cache, which Admit empties.
     const SlotRouting held =
         cache != nullptr
-            ? CopyOf(side, routing, side.scratch())
+            ? CopySlots(side, routing, side.scratch())
             : SlotRouting{routing.slots,
                           Upload(side, routing.experts, side.scratch()),
                           Upload(side, routing.weights, side.scratch())};
     MOE_ASSIGN_OR_RETURN(Call call, Admit(side, {.x = x}, cache));
     call.routed.router.slots =
-        cache == nullptr ? held : CopyOf(side, held, call.keep.work);
+        cache == nullptr ? held : CopySlots(side, held, call.keep.work);
     return FinishExperts(side, call, y, cache);
   });
 }
@@ -238,43 +211,16 @@ absl::Status MoELayer::CheckOwnCache(const Cache& cache) const {
   return absl::FailedPreconditionError("the cache is from another layer");
 }
 
-absl::StatusOr<double> MoELayer::RouterLoss(Context& context,
-                                            const Cache& cache) const {
-  const RouterStage& router = *routed_->router();
-  if (!router.HasLoss(cache.real_batch_)) return 0.0;
-  MOE_RETURN_IF_ERROR(CheckOwnCache(cache));
-  return CatchFailures([&] {
-    return router.Loss(context.host(), cache.routed_.router,
-                       RanksOf(partition()), {});
-  });
-}
-
-absl::StatusOr<ConstTensor> MoELayer::WithRouterLoss(Context& context,
-                                                     const Cache& cache,
-                                                     ConstTensor grad_logits,
-                                                     float weight) const {
-  const RouterStage& router = *routed_->router();
-  if (!router.HasLoss(cache.real_batch_)) return grad_logits;
-  Context& host = context.host();
-  const Tensor own = ScratchZeros(host, cache.real_tokens(), routing_choices());
-  MOE_RETURN_IF_ERROR(
-      router.Loss(host, cache.routed_.router, RanksOf(partition()), own)
-          .status());
-  const Tensor sum = ScratchZeros(host, own.rows, own.cols);
-  if (grad_logits.present()) CopyTensor(context, grad_logits, sum);
-  for (int64_t t = 0; t < sum.rows; ++t)
-    AddScaled(weight, DType::kF32, own.Row(t), std::span(sum.Row(t), sum.cols));
-  return ConstTensor(sum);
-}
-
 absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
-                                     ConstTensor grad_y, Tensor grad_x) const {
+                                     ConstTensor grad_y, Tensor grad_x,
+                                     ConstTensor grad_logits) const {
   if (cache.pass_ != pass) {
-    return absl::FailedPreconditionError(
-        pass == Cache::Pass::kLayer
-            ? "Backward needs a cache in which Forward kept its activations"
-            : "BackwardExperts needs a cache in which RunExperts kept its "
-              "activations");
+    return absl::FailedPreconditionError(absl::StrCat(
+        pass == Cache::Pass::kLayer ? "Backward needs a cache in which Forward"
+        : pass == Cache::Pass::kRouter
+            ? "BackwardRoute needs a cache in which Route"
+            : "BackwardExperts needs a cache in which RunExperts",
+        " kept its activations"));
   }
   MOE_RETURN_IF_ERROR(CheckOwnCache(cache));
   if (cache.weights_version_ != parameters_.Version()) {
@@ -282,8 +228,14 @@ absl::Status MoELayer::CheckBackward(const Cache& cache, Cache::Pass pass,
         "the weights have changed since the cache was filled");
   }
   const int64_t tokens = cache.padding_.tokens();
-  MOE_RETURN_IF_ERROR(
-      CheckShape("the output's gradient", grad_y, tokens, config_.d_model));
+  if (pass != Cache::Pass::kRouter) {
+    MOE_RETURN_IF_ERROR(
+        CheckShape("the output's gradient", grad_y, tokens, config_.d_model));
+  }
+  if (grad_logits.present()) {
+    MOE_RETURN_IF_ERROR(CheckFloats("the logits' gradient", grad_logits,
+                                    cache.real_tokens(), routing_choices()));
+  }
   if (!grad_x.present()) return absl::OkStatus();
   return CheckShape("the input's gradient", grad_x, tokens, config_.d_model);
 }
@@ -292,17 +244,9 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
                                 ConstTensor grad_y, Tensor grad_x,
                                 Gradients& gradients, ConstTensor grad_logits,
                                 float router_loss_weight) const {
-  return Together(context, &gradients, [&](Context& side) {
+  return Together(context, &gradients, "", [&](Context& side) {
     MOE_RETURN_IF_ERROR(
-        CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x));
-    if (grad_logits.present()) {
-      if (grad_logits.type != DType::kF32)
-        return Invalid("the logits' gradient must be f32");
-      MOE_RETURN_IF_ERROR(CheckShape("the logits' gradient", grad_logits,
-                                     cache.real_tokens(), routing_choices()));
-    }
-    MOE_ASSIGN_OR_RETURN(grad_logits, WithRouterLoss(side, cache, grad_logits,
-                                                     router_loss_weight));
+        CheckBackward(cache, Cache::Pass::kLayer, grad_y, grad_x, grad_logits));
     const Batch& batch = cache.real_batch_;
     const ConstTensor real_grad_y =
         cache.padding_.RealRows(side, grad_y, side.scratch());
@@ -310,11 +254,14 @@ absl::Status MoELayer::Backward(Context& context, const Cache& cache,
         side, grad_x, real_grad_y, SumType(*routed_, shared_.get()));
     MOE_RETURN_IF_ERROR(routed_->Backward(side, batch, cache.routed_,
                                           cache.saved_, real_grad_y,
-                                          grad_logits, sum, gradients));
+                                          {.grad_logits = grad_logits,
+                                           .loss_weight = router_loss_weight,
+                                           .grad_x = sum},
+                                          gradients));
     if (shared_) {
       MOE_RETURN_IF_ERROR(shared_->Backward(side, {.x = batch.x}, cache.shared_,
-                                            cache.saved_, real_grad_y, {}, sum,
-                                            gradients));
+                                            cache.saved_, real_grad_y,
+                                            {.grad_x = sum}, gradients));
     }
     cache.padding_.StoreAccumulator(side, sum, grad_x);
     return absl::OkStatus();
@@ -325,15 +272,14 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
                                        ConstTensor grad_y, Tensor grad_x,
                                        std::span<float> grad_weights,
                                        Gradients& gradients) const {
-  return Together(context, &gradients, [&](Context& side) {
+  return Together(context, &gradients, "", [&](Context& side) {
     MOE_RETURN_IF_ERROR(
         CheckBackward(cache, Cache::Pass::kExperts, grad_y, grad_x));
     const Plan& plan = cache.routed_.plan;
     const size_t assignments = plan.row_of_assignment.size();
-    if (!grad_weights.empty() && grad_weights.size() != assignments) {
-      return Invalid("the weights' gradient has ", grad_weights.size(),
-                     " entries for ", assignments, " assignments");
-    }
+    if (!grad_weights.empty())
+      MOE_RETURN_IF_ERROR(
+          CheckWeightGradients(grad_weights.size(), assignments));
     const Tensor wanted(grad_weights.data(), 1, std::ssize(grad_weights));
     const bool direct = !wanted.present() || Reaches(side, wanted.data);
     const std::span<float> found =
@@ -348,13 +294,6 @@ absl::Status MoELayer::BackwardExperts(Context& context, const Cache& cache,
     cache.padding_.StoreAccumulator(side, sum, grad_x);
     return absl::OkStatus();
   });
-}
-
-const Router& MoELayer::router() const { return routed_->router()->router(); }
-
-absl::Status MoELayer::UpdateRouter(std::span<const int64_t> load,
-                                    int64_t tokens) {
-  return routed_->router()->Update(load, tokens);
 }
 
 }  // namespace moe

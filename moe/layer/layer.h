@@ -96,11 +96,14 @@ class MoELayer {
   absl::Status Forward(Context& context, const Batch& batch, Tensor y,
                        Cache* cache = nullptr) const;
 
-  // Routing alone; the result is `cache.routing()`.
-  absl::Status Route(Context& context, const Batch& batch, Cache& cache) const;
+  // Routing alone; the result is `cache.routing()`. f32 `logits`, [T, E], take
+  // the place of the router's own if they are present. Of an empty layer, only
+  // the router's parameters need values.
+  absl::Status Route(Context& context, const Batch& batch, Cache& cache,
+                     ConstTensor logits = {}) const;
 
-  // Its steps after the projection, on the host, for f32 `logits`, [T, E], and
-  // a valid batch with no padding. The result's memory comes from `keep`.
+  // From bare f32 `logits`, [T, E] in main memory, to experts and weights. The
+  // batch's input is not read. The result's memory comes from `keep`.
   absl::StatusOr<Routing> RouteLogits(Context& context, const Batch& batch,
                                       ConstTensor logits, Arena& keep) const;
 
@@ -131,6 +134,15 @@ class MoELayer {
                                std::span<float> grad_weights,
                                Gradients& gradients) const;
 
+  // The same for Route. `grad_weights` is in the order of `cache.routing()`.
+  // Also writes the gradient of the logits that Route was given, if
+  // `grad_given_logits` is present.
+  absl::Status BackwardRoute(Context& context, const Cache& cache,
+                             std::span<const float> grad_weights, Tensor grad_x,
+                             Tensor grad_given_logits, Gradients& gradients,
+                             ConstTensor grad_logits = {},
+                             float router_loss_weight = 1) const;
+
   // The router's own loss, such as the penalty of `relu`, in the pass that
   // filled `cache`. It is 0 outside training, and for most routers. Ranks call
   // it together, and each gets its own tokens' part.
@@ -138,8 +150,10 @@ class MoELayer {
 
   // Lets the router update its buffers, once a step, from how many of the
   // step's `tokens` each expert got. For a selection bias that is
-  // b += rate * sign(mean load - load), compared in integers.
-  absl::Status UpdateRouter(std::span<const int64_t> load, int64_t tokens);
+  // b += rate * sign(mean load - load), compared in integers. `observed` is the
+  // sum of the step's Cache::observed.
+  absl::Status UpdateRouter(std::span<const int64_t> load, int64_t tokens,
+                            std::span<const int64_t> observed = {});
 
   const LayerConfig& config() const { return config_; }
   // Null if the layer runs on the host.
@@ -175,13 +189,19 @@ class MoELayer {
   // Opens the backend's device, if it has one, and puts the parameters there.
   absl::Status Place();
 
+  // Refuses a parameter without values, unless its name has another prefix.
+  absl::Status CheckValues(std::string_view prefix) const;
   // Runs a public call's `body` in the context of the side that the layer runs
   // on. Scratch memory is given back however it ends.
   absl::Status Guarded(Context& context,
                        absl::FunctionRef<absl::Status(Context&)> body) const;
-  // The same for a call that runs experts, which ranks make together.
+  // The same for a call that ranks make together. `needed` is for CheckValues.
   absl::Status Together(Context& context, Gradients* gradients,
+                        std::string_view needed,
                         absl::FunctionRef<absl::Status(Context&)> body) const;
+  // `batch` with the residency of this layer's experts, if its router asks and
+  // it has none.
+  Batch WithResidency(Batch batch, Arena& arena) const;
   // Checks `batch` and takes its padding out. Empties `cache`, if there is one.
   absl::StatusOr<Call> Admit(Context& context, const Batch& batch,
                              Cache* cache) const;
@@ -191,13 +211,9 @@ class MoELayer {
   // Fills `cache`, if there is one, from a call that succeeded.
   void Record(const Call& call, Cache::Pass pass, Cache* cache) const;
   absl::Status CheckOwnCache(const Cache& cache) const;
-  // `grad_logits`, which may be absent, plus `weight` times RouterLoss's.
-  absl::StatusOr<ConstTensor> WithRouterLoss(Context& context,
-                                             const Cache& cache,
-                                             ConstTensor grad_logits,
-                                             float weight) const;
   absl::Status CheckBackward(const Cache& cache, Cache::Pass pass,
-                             ConstTensor grad_y, Tensor grad_x) const;
+                             ConstTensor grad_y, Tensor grad_x,
+                             ConstTensor grad_logits = {}) const;
 
   LayerConfig config_;
   uint64_t id_ = 0;
@@ -207,6 +223,12 @@ class MoELayer {
   std::unique_ptr<Branch> routed_;
   std::unique_ptr<Branch> shared_;  // May be null.
 };
+
+// MoELayer::RouteLogits without a layer, for a router with its initial buffers.
+absl::StatusOr<OwnedRouting> RouteLogits(Context& context,
+                                         const RouterConfig& router,
+                                         ConstTensor logits,
+                                         const Batch& batch = {});
 
 }  // namespace moe
 

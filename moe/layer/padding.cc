@@ -64,6 +64,9 @@ Batch Padding::RealBatch(const Batch& batch, Arena& arena) const {
   std::ranges::transform(batch.sequence_offsets, starts.begin(),
                          [&](int64_t t) { return RealBefore(t); });
   real.sequence_offsets = starts;
+  real.router_state = CopyOf(batch.router_state, arena);
+  real.next_router_state = {};
+  real.resident = CopyOf(batch.resident, arena);
   if (batch.replay != nullptr) {
     real.replay = std::construct_at(arena.Allocate<Routing>(1).data(),
                                     RealRouting(*batch.replay, arena));

@@ -4,6 +4,7 @@
 #ifndef MOE_LAYER_PADDING_H_
 #define MOE_LAYER_PADDING_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 
@@ -13,6 +14,13 @@
 #include "moe/routing/routing.h"
 
 namespace moe {
+
+template <typename T>
+std::span<const T> CopyOf(std::span<const T> values, Arena& arena) {
+  const std::span<T> copy = arena.Allocate<T>(std::ssize(values));
+  std::ranges::copy(values, copy.begin());
+  return copy;
+}
 
 // A view of memory in an arena, as are the results of its methods. The callers'
 // tensors may be on either side; the real tokens' are on the context's.

@@ -24,13 +24,20 @@ struct RouterRecord {
   bool has_slots() const { return slots.slots > 0; }
 
   // On the side that the layer runs on.
-  ConstTensor projected;  // The logits.
+  ConstTensor projected;  // The logits, unless a Scorer computed them.
+  std::span<const ConstTensor> products;  // Of each projection.
   SlotRouting slots;
+  bool logits_were_given = false;
 
   // In main memory, and only for a ragged routing.
   ConstTensor logits;
-  ConstTensor extra_logits;
-  ConstTensor scores;  // Only of a SelectingRouter.
+  // These are as in a RouterInput, and only there if the router reads them.
+  ConstTensor scores;
+  ConstTensor x;
+  std::span<const ConstTensor> projections;
+  ConstTensor state;
+  ConstTensor next_state;
+  std::span<const int64_t> observed;  // As Cache::observed.
   Routing choices;
   Routing routing;  // The choices that were not dropped.
   // With a capacity, where each of the routing's assignments is in `choices`.

@@ -10,17 +10,18 @@
 namespace moe {
 
 RouterProjection::RouterProjection(const RouterStageSetup& setup,
-                                   int64_t outputs)
+                                   const Router::Setup::Projection& spec)
     : backend_(setup.backend) {
   Options& options = setup.options;
   const float root = std::sqrt(static_cast<float>(setup.d_model));
   linear_.weight = setup.parameters.Add(
-      backend_.NewMatrix({.name = setup.prefix + ".weight",
-                          .shape = {outputs, setup.d_model},
-                          .initial_deviation = 1 / root}));
+      backend_.NewMatrix({.name = setup.prefix + "." + spec.name,
+                          .shape = {spec.rows, setup.d_model},
+                          .initial_deviation = spec.deviation / root}));
+  if (spec.name != kMain) return;
   if (options.Bool("linear_bias", false, "add a learned bias to the logits")) {
     linear_.bias = setup.parameters.AddHost(
-        {.name = setup.prefix + ".linear_bias", .shape = {outputs}});
+        {.name = setup.prefix + ".linear_bias", .shape = {spec.rows}});
   }
   cap_ = options.Float("logit_cap", 0, "c in c * tanh(logit / c); 0 for none",
                        {.min = 0});

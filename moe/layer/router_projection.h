@@ -1,11 +1,15 @@
-// The step from a layer's input to its router's f32 logits:
+// A step from a layer's input to f32 values that its router reads, such as the
+// logits:
 //
-//   z = cap(W . norm(x) + b), where the norm, the bias and the cap are options.
+//   z = cap(W . norm(x) + b)
+//
+// The norm, the bias and the cap are options, of the one named "weight" alone.
 
 #ifndef MOE_LAYER_ROUTER_PROJECTION_H_
 #define MOE_LAYER_ROUTER_PROJECTION_H_
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -15,6 +19,7 @@
 #include "moe/parameters/gradients.h"
 #include "moe/parameters/parameter_set.h"
 #include "moe/plugin/backend.h"
+#include "moe/plugin/router.h"
 
 namespace moe {
 
@@ -28,11 +33,19 @@ struct RouterStageSetup {
   ParameterSet& parameters;
   std::string router_name;  // For messages.
   int64_t seed = 0;
+  // What the router asked for in its Setup.
+  std::span<const Router::Setup::Projection> projections = {};
+  std::span<const Parameter* const> own_parameters = {};
 };
 
 class RouterProjection {
  public:
-  RouterProjection(const RouterStageSetup& setup, int64_t outputs);
+  static constexpr const char* kMain = "weight";
+
+  RouterProjection(const RouterStageSetup& setup,
+                   const Router::Setup::Projection& spec);
+
+  int64_t outputs() const { return linear_.weight->spec().rows(); }
 
   absl::Status Forward(Context& context, ConstTensor x, Tensor logits) const;
 
@@ -51,9 +64,9 @@ class RouterProjection {
 
   const Backend& backend_;
   Linear linear_;
-  float cap_;
+  float cap_ = 0;
   const HostParameter* input_scale_ = nullptr;
-  float norm_epsilon_;
+  float norm_epsilon_ = 0;
 };
 
 }  // namespace moe

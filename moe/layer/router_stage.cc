@@ -1,16 +1,18 @@
 #include "moe/layer/router_stage.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <numeric>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "moe/base/status.h"
 #include "moe/device/kernels.h"
-#include "moe/device/rows.h"
 #include "moe/device/transfer.h"
+#include "moe/parallel/partition.h"
 #include "moe/routing/gate_math.h"
 
 namespace moe {
@@ -44,47 +46,36 @@ int64_t CommonWidth(const Routing& routing) {
   return width;
 }
 
-// The gradient of the choices' weights, which is zero for a dropped one.
-std::span<const float> Undrop(const RouterRecord& record,
-                              std::span<const float> grad_weights,
-                              Arena& arena) {
-  const int64_t choices = record.choices.assignments();
-  if (std::ssize(grad_weights) == choices) return grad_weights;
-  const std::span<float> all = arena.Allocate<float>(choices);
-  std::ranges::fill(all, 0.0F);
-  for (size_t i = 0; i < grad_weights.size(); ++i) {
-    all[record.origins[i]] = grad_weights[i];
-  }
-  return all;
+Tensor ZerosIn(const Context& context, Arena& arena, int64_t rows,
+               int64_t cols) {
+  return FillWithZeros(context, arena.AllocateTensor(DType::kF32, rows, cols));
 }
 
 }  // namespace
 
 RouterStage::RouterStage(const RouterStageSetup& setup,
                          std::unique_ptr<Router> router)
-    : experts_(setup.experts),
+    : d_model_(setup.d_model),
+      experts_(setup.experts),
       top_k_(setup.top_k),
       router_name_(setup.router_name),
       key_(RandomKey(setup.seed).Split("routing")),
-      backend_(setup.backend),
+      ranks_(RanksOf(setup.parameters.partition())),
       router_(std::move(router)),
       selecting_(dynamic_cast<const SelectingRouter*>(router_.get())),
       weighing_(dynamic_cast<const WeighingRouter*>(router_.get())),
-      projection_(setup, setup.experts),
+      scorer_(dynamic_cast<const Scorer*>(router_.get())),
+      observer_(dynamic_cast<Observer*>(router_.get())),
+      own_parameters_(setup.own_parameters.begin(), setup.own_parameters.end()),
       capacity_(setup.options) {
+  AddProjections(setup);
   if (weighing_ != nullptr) router_->gating_.normalize = false;
   router_->gating_ = ReadWeightOptions(setup.options, gating());
   if (weighing_ != nullptr && gating().normalize) {
     setup.options.Refuse("normalize", "this router computes its own weights");
   }
-  if (router_->traits_.has_loss) router_->traits_.alters_gradient = true;
   if (capacity_.limits())
     router_->traits_.looks_at_other_tokens = When::kAlways;
-  if (const int64_t rows = router_->traits().extra_logits; rows > 0) {
-    extra_projection_.weight = setup.parameters.Add(
-        backend_.NewMatrix({.name = setup.prefix + ".extra_weight",
-                            .shape = {rows, setup.d_model}}));
-  }
   if (gating().selection_bias) {
     selection_bias_ =
         setup.parameters.AddHost({.name = setup.prefix + ".selection_bias",
@@ -100,33 +91,71 @@ RouterStage::RouterStage(const RouterStageSetup& setup,
   }
 }
 
-absl::StatusOr<RouterRecord> RouterStage::Forward(
-    Context& context, const Batch& batch, const RecordMemory& keep) const {
-  MOE_RETURN_IF_ERROR(CheckTopK(batch));
-  const Tensor logits =
-      keep.work.AllocateTensor(DType::kF32, batch.x.rows, experts_);
-  MOE_RETURN_IF_ERROR(projection_.Forward(context, batch.x, logits));
-  RouterRecord record{logits};
+void RouterStage::AddProjections(const RouterStageSetup& setup) {
+  const auto add = [&](const Router::Setup::Projection& spec) {
+    projections_.emplace_back(setup, spec);
+    return static_cast<int>(projections_.size()) - 1;
+  };
+  for (const Router::Setup::Projection& spec : setup.projections) {
+    if (scorer_ == nullptr && spec.name == RouterProjection::kMain) {
+      setup.options.Refuse(
+          "type", "only a Scorer may add the projection named \"weight\"");
+    }
+    add(spec);
+  }
+  if (scorer_ == nullptr)
+    logits_index_ = add({RouterProjection::kMain, experts_, 1});
+  if (traits().extra_logits > 0)
+    extra_index_ = add({"extra_weight", traits().extra_logits, 0});
+}
+
+absl::StatusOr<RouterRecord> RouterStage::Forward(Context& context,
+                                                  const Batch& batch,
+                                                  const RecordMemory& keep,
+                                                  ConstTensor logits) const {
+  MOE_RETURN_IF_ERROR(Check(batch));
+  RouterRecord record;
+  MOE_RETURN_IF_ERROR(Project(context, batch, logits, record, keep));
   if (FillsSlots(batch)) {
-    record.slots = FillSlots(context, batch, logits, keep.work);
+    record.slots = FillSlots(context, batch, record.projected, keep.work);
     return record;
   }
-  if (extra_projection_.weight != nullptr) {
-    const Tensor extra = keep.work.AllocateTensor(
-        DType::kF32, batch.x.rows, router_->traits().extra_logits);
-    MOE_RETURN_IF_ERROR(
-        backend_.Project(context, Plan::Dense(batch.x.rows, context.scratch()),
-                         batch.x, extra_projection_, {}, extra, {}));
-    record.extra_logits = Download(context, extra, keep.host);
-  }
-  record.logits = Download(context, logits, keep.host);
+  Fetch(context, batch, record, keep.host);
   MOE_RETURN_IF_ERROR(Decide(context.host(), batch, record, keep.host));
   return record;
 }
 
+absl::Status RouterStage::Project(Context& context, const Batch& batch,
+                                  ConstTensor given_logits,
+                                  RouterRecord& record,
+                                  const RecordMemory& keep) const {
+  const bool given = record.logits_were_given = given_logits.present();
+  const int64_t tokens = given ? given_logits.rows : batch.x.rows;
+  const auto products =
+      keep.host.Allocate<ConstTensor>(std::ssize(projections_));
+  for (int i = 0; i < std::ssize(products); ++i) {
+    const int64_t outputs = projections_[i].outputs();
+    if (given && i == logits_index_) {
+      products[i] = given_logits;
+    } else if (!batch.x.present()) {
+      products[i] = ZerosIn(context, keep.work, tokens, outputs);
+    } else {
+      const Tensor to = keep.work.AllocateTensor(DType::kF32, tokens, outputs);
+      MOE_RETURN_IF_ERROR(projections_[i].Forward(context, batch.x, to));
+      products[i] = to;
+    }
+  }
+  record.products = products;
+  record.projected =
+      logits_index_ == kNone ? given_logits : products[logits_index_];
+  return absl::OkStatus();
+}
+
 bool RouterStage::FillsSlots(const Batch& batch) const {
-  return selecting_ == nullptr && !capacity_.limits() &&
-         !router_->traits().has_loss && extra_projection_.weight == nullptr &&
+  return selecting_ == nullptr && scorer_ == nullptr && observer_ == nullptr &&
+         !capacity_.limits() && !traits().has_loss &&
+         traits().state_size == 0 && projections_.size() == 1 &&
+         own_parameters_.empty() &&
          (batch.replay == nullptr || CommonWidth(*batch.replay) > 0);
 }
 
@@ -155,24 +184,41 @@ SlotRouting RouterStage::FillSlots(Context& context, const Batch& batch,
   return {rule.top_k, experts, weights};
 }
 
-absl::StatusOr<Routing> RouterStage::Route(Context& context, const Batch& batch,
-                                           ConstTensor logits,
-                                           Arena& keep) const {
-  MOE_RETURN_IF_ERROR(CheckTopK(batch));
-  RouterRecord record{
-      .logits = logits,
-      .extra_logits =
-          ScratchZeros(context, logits.rows, router_->traits().extra_logits)};
-  MOE_RETURN_IF_ERROR(Decide(context, batch, record, keep));
-  return record.routing;
+void RouterStage::Fetch(Context& context, const Batch& batch,
+                        RouterRecord& record, Arena& keep) const {
+  const auto near = keep.Allocate<ConstTensor>(std::ssize(projections_));
+  for (size_t i = 0; i < near.size(); ++i)
+    near[i] = Download(context, record.products[i], keep);
+  record.projections = near;
+  record.logits = logits_index_ == kNone
+                      ? Download(context, record.projected, keep)
+                      : near[logits_index_];
+  if (traits().reads_input) {
+    const Tensor x =
+        keep.AllocateTensor(DType::kF32, batch.x.rows, batch.x.cols);
+    CopyTensor(context, batch.x, x);
+    record.x = x;
+  }
+  const int64_t sequences = SequencesIn(batch.sequence_offsets);
+  const int64_t size = traits().state_size;
+  if (size == 0) return;
+  record.state = batch.router_state.empty()
+                     ? ZerosIn(context.host(), keep, sequences, size)
+                     : ConstTensor(batch.router_state.data(), sequences, size);
 }
 
 absl::Status RouterStage::Decide(Context& context, const Batch& batch,
                                  RouterRecord& record, Arena& keep) const {
-  RouterInput input = InputFor(batch, record);
-  if (selecting_ == nullptr || input.tokens() == 0) {
-    record.choices = ChooseTopK(context, batch, input.logits, keep);
-  } else {
+  RouterInput input = InputFor(batch, record, keep);
+  record.next_state = input.next_state;
+  if (!record.logits.present()) {
+    const Tensor logits =
+        keep.AllocateTensor(DType::kF32, batch.x.rows, experts_);
+    record.logits = input.logits = logits;
+    const Arena::Scope scope(context.scratch());
+    if (input.tokens() > 0) scorer_->Logits(context, input, logits);
+  }
+  if (selecting_ != nullptr || observer_ != nullptr || traits().has_loss) {
     const Tensor scores =
         keep.AllocateTensor(DType::kF32, input.tokens(), experts_);
     input.ForEachToken(context, [&](int64_t token, std::span<float> row) {
@@ -180,8 +226,16 @@ absl::Status RouterStage::Decide(Context& context, const Batch& batch,
                     {scores.Row(token), row.size()});
     });
     record.scores = input.scores = scores;
+  }
+  if (selecting_ == nullptr || input.tokens() == 0) {
+    record.choices = ChooseTopK(context, batch, input.logits, keep);
+  } else {
     MOE_ASSIGN_OR_RETURN(record.choices,
                          AskRouter(context, input, batch, keep));
+  }
+  if (observer_ != nullptr && batch.mode == Mode::kTraining &&
+      !batch.recomputation) {
+    record.observed = Observe(context, input, record.choices, keep);
   }
   record.routing = record.choices;
   if (capacity_.limits()) {
@@ -192,6 +246,23 @@ absl::Status RouterStage::Decide(Context& context, const Batch& batch,
     record.origins = seated.origins;
   }
   return absl::OkStatus();
+}
+
+std::span<const int64_t> RouterStage::Observe(Context& context,
+                                              const RouterInput& input,
+                                              const Routing& chosen,
+                                              Arena& keep) const {
+  const auto units = keep.Allocate<int64_t>(observer_->sums());
+  const Arena::Scope scope(context.scratch());
+  const auto sums = context.scratch().Allocate<double>(observer_->sums());
+  std::ranges::fill(sums, 0.0);
+  if (input.tokens() > 0) observer_->Observe(context, input, chosen, sums);
+  const bool fits = std::ranges::all_of(
+      sums, [](double sum) { return std::abs(sum) < 0x1p38; });
+  std::ranges::transform(sums, units.begin(), [&](double sum) {
+    return fits ? std::llround(sum / Observer::kObservationUnit) : 0;
+  });
+  return units;
 }
 
 Routing RouterStage::ChooseTopK(Context& context, const Batch& batch,
@@ -246,72 +317,9 @@ absl::StatusOr<Routing> RouterStage::Select(Context& context,
   return chosen;
 }
 
-absl::Status RouterStage::Backward(Context& context, const Batch& batch,
-                                   const RouterRecord& record,
-                                   std::span<const float> grad_weights,
-                                   ConstTensor extra_grad_logits, Tensor grad_x,
-                                   Gradients& gradients) const {
-  const Arena::Scope scope(context.scratch());
-  Context& side = record.has_slots() ? context : context.host();
-  const int64_t tokens = batch.x.rows;
-  const LogitGradients grad{
-      ScratchZeros(side, tokens, experts_),
-      ScratchZeros(side, tokens, router_->traits().extra_logits)};
-  if (extra_grad_logits.present())
-    CopyTensor(context, extra_grad_logits, grad.logits);
-  const Tensor grad_scales = ScratchZeros(
-      side, tokens, gradients.Tracks(expert_scale_) ? experts_ : 0);
-  if (record.has_slots()) {
-    KernelsOf(side)->RouteBackward(side, RuleFor(side, batch, record.projected),
-                                   record.slots.experts, grad_weights,
-                                   grad.logits, grad_scales);
-  } else {
-    DecideBackward(side, batch, record,
-                   Download(context, grad_weights, side.scratch()), grad,
-                   grad_scales);
-  }
-  if (grad_scales.present()) {
-    SumGroups(side, Plan::Dense(tokens, side.scratch()), grad_scales,
-              {gradients.Of(*expert_scale_, side).data(), 1, experts_});
-  }
-  if (grad.extra_logits.present()) {
-    MOE_RETURN_IF_ERROR(backend_.ProjectBackward(
-        context, Plan::Dense(tokens, context.scratch()), batch.x,
-        extra_projection_, Upload(context, grad.extra_logits), grad_x,
-        gradients));
-  }
-  return projection_.Backward(context, batch.x, record.projected,
-                              Upload(context, grad.logits), grad_x, gradients);
-}
-
-void RouterStage::DecideBackward(Context& context, const Batch& batch,
-                                 const RouterRecord& record,
-                                 std::span<const float> grad_weights,
-                                 const LogitGradients& grad,
-                                 Tensor grad_scales) const {
-  Arena& arena = context.scratch();
-  const Routing& choices = record.choices;
-  const TopKRule rule = RuleFor(context, batch, record.logits);
-  grad_weights = Undrop(record, grad_weights, arena);
-  if (weighing_ == nullptr || choices.tokens() == 0) {
-    return WeightsBackward(context, rule, choices, grad_weights, grad.logits,
-                           grad_scales);
-  }
-  const RouterInput input = InputFor(batch, record);
-  const auto shares = arena.Allocate<float>(choices.assignments());
-  const auto grad_shares = arena.Allocate<float>(choices.assignments());
-  if (grad_scales.present()) weighing_->Weigh(context, input, choices, shares);
-  for (int64_t token = 0; token < choices.tokens(); ++token) {
-    ScaleSharesBackward(rule, choices, token, shares, grad_weights, grad_shares,
-                        grad_scales);
-  }
-  weighing_->WeighBackward(context, input, choices, grad_shares, grad);
-}
-
-absl::StatusOr<double> RouterStage::Loss(Context& context,
+absl::StatusOr<double> RouterStage::Loss(Context& context, const Batch& batch,
                                          const RouterRecord& record,
-                                         Ranks* ranks,
-                                         Tensor grad_logits) const {
+                                         const RouterGradients* grad) const {
   const Arena::Scope scope(context.scratch());
   const Routing& choices = record.choices;
   // The load, then the tokens.
@@ -319,40 +327,58 @@ absl::StatusOr<double> RouterStage::Loss(Context& context,
   std::ranges::fill(counts, 0);
   KernelsOf(context)->CountLoad(context, choices.experts, choices.tokens(),
                                 counts.first(experts_), &counts.back());
-  if (ranks != nullptr)
-    MOE_RETURN_IF_ERROR(ranks->Sum("the load for the router's loss", counts));
+  if (ranks_ != nullptr)
+    MOE_RETURN_IF_ERROR(ranks_->Sum("the load for the router's loss", counts));
   if (choices.tokens() == 0) return 0.0;
-  return router_->Loss(
-      context, {record.logits, choices, counts.first(experts_), counts.back()},
-      grad_logits);
+  const RouterInput input = InputFor(batch, record, context.scratch());
+  return router_->Loss(context,
+                       {record.logits, choices, counts.first(experts_),
+                        counts.back(), &input, grad},
+                       grad == nullptr ? Tensor() : grad->logits);
 }
 
 RouterInput RouterStage::InputFor(const Batch& batch,
-                                  const RouterRecord& record) const {
-  return {.logits = record.logits,
-          .scores = record.scores,
-          .extra_logits = record.extra_logits,
-          .selection_bias = selection_bias_ != nullptr
-                                ? selection_bias_->values()
-                                : std::span<const float>(),
-          .token_ids = batch.token_ids,
-          .sequence_offsets = batch.sequence_offsets,
-          .mode = batch.mode,
-          .key = key_.Split(batch.random_counter),
-          .top_k = TopKOf(batch)};
+                                  const RouterRecord& record,
+                                  Arena& arena) const {
+  const ConstTensor state = record.state;
+  const Tensor next(arena.Allocate<float>(state.rows * state.cols).data(),
+                    state.rows, state.cols);
+  for (int64_t s = 0; s < state.rows; ++s)
+    std::copy_n(state.Row(s), state.cols, next.Row(s));
+  return {
+      .logits = record.logits,
+      .scores = record.scores,
+      .extra_logits = extra_index_ == kNone ? ConstTensor()
+                                            : record.projections[extra_index_],
+      .selection_bias = selection_bias_ != nullptr ? selection_bias_->values()
+                                                   : std::span<const float>(),
+      .token_ids = batch.token_ids,
+      .sequence_offsets = batch.sequence_offsets,
+      .mode = batch.mode,
+      .key = key_.Split(batch.random_counter),
+      .top_k = TopKOf(batch),
+      .x = record.x,
+      .projections = record.projections,
+      .state = state,
+      .next_state = next,
+      .resident = batch.resident};
 }
 
-bool RouterStage::HasTrackedParameter(const Gradients& gradients) const {
-  return projection_.HasTrackedParameter(gradients) ||
-         gradients.Tracks(extra_projection_.weight) ||
-         gradients.Tracks(expert_scale_);
-}
-
-absl::Status RouterStage::Update(std::span<const int64_t> load,
-                                 int64_t tokens) {
+absl::Status RouterStage::Update(std::span<const int64_t> load, int64_t tokens,
+                                 std::span<const int64_t> observed) {
   if (std::ssize(load) != experts_) {
     return Invalid("the load has ", load.size(), " counts, but there are ",
                    experts_, " experts");
+  }
+  if (!observed.empty()) {
+    const int64_t wanted = observer_ == nullptr ? 0 : observer_->sums();
+    if (std::ssize(observed) != wanted) {
+      return Invalid("there are ", observed.size(),
+                     " observed sums, but the router keeps ", wanted);
+    }
+    std::vector<double> sums(observed.begin(), observed.end());
+    for (double& sum : sums) sum *= Observer::kObservationUnit;
+    observer_->Learn(sums);
   }
   router_->Update(load, tokens);
   if (selection_bias_ == nullptr) return absl::OkStatus();
@@ -368,11 +394,16 @@ absl::Status RouterStage::Update(std::span<const int64_t> load,
   });
 }
 
-absl::Status RouterStage::CheckTopK(const Batch& batch) const {
-  if (TopKOf(batch) >= 1 && TopKOf(batch) <= Reachable())
-    return absl::OkStatus();
-  return Invalid("the batch's top_k is ", TopKOf(batch),
-                 ", but must be from 1 to ", Reachable());
+absl::Status RouterStage::Check(const Batch& batch) const {
+  if (TopKOf(batch) < 1 || TopKOf(batch) > Reachable()) {
+    return Invalid("the batch's top_k is ", TopKOf(batch),
+                   ", but must be from 1 to ", Reachable());
+  }
+  if (traits().reads_input && !batch.x.present()) {
+    return Invalid("the router \"", router_name_,
+                   "\" reads the input, so logits are not enough for it");
+  }
+  return absl::OkStatus();
 }
 
 int64_t RouterStage::Reachable() const {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "moe/base/context.h"
@@ -23,6 +24,18 @@
 
 namespace moe {
 
+// The gradients that reach a router, and where those that leave it go.
+struct RouterBackward {
+  // Of the routing's weights, on the context's side.
+  std::span<const float> grad_weights;
+  // The rest may be absent. A further gradient of the logits, on either side,
+  ConstTensor grad_logits;
+  float loss_weight = 1;  // and that of the router's own loss.
+  // Results on the context's side, which start at zero.
+  Tensor grad_x;
+  Tensor grad_given_logits;
+};
+
 class RouterStage {
  public:
   // `router` has read its own options from `setup.options`.
@@ -32,40 +45,50 @@ class RouterStage {
   // the context's scratch: the caller's scope gives everything back. A router
   // that its Gating describes in full fills slots, on the context's side. Any
   // other makes a ragged routing, on the host.
+  //
+  // `logits`, if present, are used instead of the router's own. They are on the
+  // context's side, and outlive the record. The batch then needs no input:
+  // without one, the projections are zero.
   absl::StatusOr<RouterRecord> Forward(Context& context, const Batch& batch,
-                                       const RecordMemory& keep) const;
+                                       const RecordMemory& keep,
+                                       ConstTensor logits = {}) const;
 
-  // `grad_weights` is that of the routing's weights. `extra_grad_logits` and
-  // `grad_x` may be absent.
+  // If the router has a loss, all ranks call it together.
   absl::Status Backward(Context& context, const Batch& batch,
-                        const RouterRecord& record,
-                        std::span<const float> grad_weights,
-                        ConstTensor extra_grad_logits, Tensor grad_x,
+                        const RouterRecord& record, const RouterBackward& flow,
                         Gradients& gradients) const;
 
   // Whether the router has a loss of its own on this batch.
   bool HasLoss(const Batch& batch) const {
     return router_->traits().has_loss && batch.mode == Mode::kTraining;
   }
-  // This rank's part of that loss, on the host. All `ranks`, if there are any,
-  // call it together. Adds to `grad_logits` if it is present.
-  absl::StatusOr<double> Loss(Context& context, const RouterRecord& record,
-                              Ranks* ranks, Tensor grad_logits) const;
+  // This rank's part of that loss, on the host. All ranks call it together.
+  // Adds to `grad` unless that is null.
+  absl::StatusOr<double> Loss(Context& context, const Batch& batch,
+                              const RouterRecord& record,
+                              const RouterGradients* grad) const;
 
   bool HasTrackedParameter(const Gradients& gradients) const;
 
   // As MoELayer::UpdateRouter.
-  absl::Status Update(std::span<const int64_t> load, int64_t tokens);
+  absl::Status Update(std::span<const int64_t> load, int64_t tokens,
+                      std::span<const int64_t> observed);
 
   const Router& router() const { return *router_; }
   int64_t experts() const { return experts_; }
 
-  // The steps of Forward after the projection, for the logits that it is given.
-  // Any extra logits are zero.
-  absl::StatusOr<Routing> Route(Context& context, const Batch& batch,
-                                ConstTensor logits, Arena& keep) const;
-
  private:
+  struct GradientMemory;
+
+  static constexpr int kNone = -1;
+
+  void AddProjections(const RouterStageSetup& setup);
+  absl::Status Check(const Batch& batch) const;
+  // Fills in the record's products.
+  absl::Status Project(Context& context, const Batch& batch,
+                       ConstTensor given_logits, RouterRecord& record,
+                       const RecordMemory& keep) const;
+
   bool FillsSlots(const Batch& batch) const;
   TopKRule RuleFor(const Context& context, const Batch& batch,
                    ConstTensor logits) const;
@@ -74,14 +97,35 @@ class RouterStage {
 
   // The rest is for ragged routings, with the host's context.
 
-  // Fills in the rest of a record that has its logits.
+  // Fills in what the router reads. `context` is the layer's own.
+  void Fetch(Context& context, const Batch& batch, RouterRecord& record,
+             Arena& keep) const;
+  // Fills in the rest of the record.
   absl::Status Decide(Context& context, const Batch& batch,
                       RouterRecord& record, Arena& keep) const;
-  // Its backward pass, as WeightsBackward.
+  std::span<const int64_t> Observe(Context& context, const RouterInput& input,
+                                   const Routing& chosen, Arena& keep) const;
+
+  // Its backward pass, in router_backward.cc. Results are in scratch memory.
+  GradientMemory NewGradients(Context& context, int64_t tokens) const;
+  absl::Status BackwardOnHost(Context& context, const Batch& batch,
+                              const RouterRecord& record,
+                              const RouterBackward& flow,
+                              Gradients& gradients) const;
   void DecideBackward(Context& context, const Batch& batch,
                       const RouterRecord& record,
                       std::span<const float> grad_weights,
-                      const LogitGradients& grad, Tensor grad_scales) const;
+                      const RouterGradients& grad, Tensor grad_scales) const;
+  absl::Status AddOwnGradients(const RouterGradients& grad, bool expected,
+                               Gradients& gradients) const;
+  void AddScaleGradient(Context& context, ConstTensor grad_scales,
+                        Gradients& gradients) const;
+  // `context` is the layer's own.
+  absl::Status ProjectBackward(Context& context, const Batch& batch,
+                               const RouterRecord& record,
+                               const RouterGradients& grad,
+                               const RouterBackward& flow,
+                               Gradients& gradients) const;
 
   // These two choose and weigh: by the description alone, and by the router.
   Routing ChooseTopK(Context& context, const Batch& batch, ConstTensor logits,
@@ -91,27 +135,35 @@ class RouterStage {
   absl::StatusOr<Routing> Select(Context& context, const RouterInput& input,
                                  Arena& keep) const;
 
-  RouterInput InputFor(const Batch& batch, const RouterRecord& record) const;
+  // Its `next_state` is a new copy in `arena`.
+  RouterInput InputFor(const Batch& batch, const RouterRecord& record,
+                       Arena& arena) const;
+  const RouterTraits& traits() const { return router_->traits(); }
   const Gating& gating() const { return router_->gating(); }
   int64_t TopKOf(const Batch& batch) const {
     return batch.top_k == 0 ? top_k_ : batch.top_k;
   }
-  absl::Status CheckTopK(const Batch& batch) const;
   // The experts that a token can reach, which is the most that K can be.
   int64_t Reachable() const;
 
+  int64_t d_model_;
   int64_t experts_;
   int64_t top_k_;
   std::string router_name_;
   RandomKey key_;
-  const Backend& backend_;
+  Ranks* ranks_;
   std::unique_ptr<Router> router_;
   // The router again, if it is of these classes.
   const SelectingRouter* selecting_;
   const WeighingRouter* weighing_;
-  RouterProjection projection_;
+  const Scorer* scorer_;
+  Observer* observer_;
+  std::vector<const Parameter*> own_parameters_;
+  std::vector<RouterProjection> projections_;
+  // The projections that are RouterInput::logits and ::extra_logits.
+  int logits_index_ = kNone;
+  int extra_index_ = kNone;
   Capacity capacity_;
-  Linear extra_projection_;
   HostParameter* selection_bias_ = nullptr;
   const HostParameter* expert_scale_ = nullptr;
 };

@@ -36,7 +36,23 @@ struct Batch {
   int64_t top_k = 0;
   // Takes these experts instead of choosing. Their weights are computed afresh.
   const Routing* replay = nullptr;
+
+  // For a router that keeps state: RouterTraits::state_size values for each
+  // sequence, as an earlier pass left them. Empty means new sequences, whose
+  // state is all 0.
+  std::span<const float> router_state;
+  // Gets the state after this pass. It may be the memory of `router_state`.
+  std::span<float> next_router_state;
+  // [E]: 0 marks an expert that is not in memory, for a router that asks.
+  // Empty means to ask the layer's own weights.
+  std::span<const uint8_t> resident;
+  // Repeats an earlier pass, so the router does not observe it.
+  bool recomputation = false;
 };
+
+inline int64_t SequencesIn(std::span<const int64_t> offsets) {
+  return offsets.empty() ? 1 : std::ssize(offsets) - 1;
+}
 
 inline absl::Status CheckSequenceOffsets(std::span<const int64_t> offsets,
                                          int64_t tokens) {

@@ -1,7 +1,10 @@
 #include "moe/routing/selection.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <span>
 
 #include "moe/simd/top_k.h"
@@ -20,6 +23,26 @@ void RouterInput::ForEachToken(
                         body(token, rows[worker]);
                       }
                     });
+}
+
+void RouterInput::ForEachDecodingStep(
+    Context& context,
+    absl::FunctionRef<void(std::span<const int64_t>)> body) const {
+  const Arena::Scope scope(context.scratch());
+  const auto step = context.scratch().Allocate<int64_t>(tokens());
+  if (sequence_offsets.empty()) {
+    std::iota(step.begin(), step.end(), 0);
+    return body(step);
+  }
+  for (int64_t back = 1;; ++back) {
+    size_t count = 0;
+    for (int64_t s = 0; s < sequences(); ++s) {
+      const int64_t token = sequence_offsets[s + 1] - back;
+      if (token >= sequence_offsets[s]) step[count++] = token;
+    }
+    if (count == 0) return;
+    body(step.first(count));
+  }
 }
 
 Selection::Selection(int64_t tokens, int64_t experts, Arena& scratch)
@@ -56,6 +79,20 @@ void SelectLargestLogits(Context& context, const RouterInput& input,
   input.ForEachToken(context, [&](int64_t token, std::span<float>) {
     selection.AddTopK(token, input.LogitsOf(token), input.top_k);
   });
+}
+
+void Subtract(std::span<const float> a, std::span<const float> b,
+              std::span<float> difference) {
+  std::ranges::transform(a, b, difference.begin(), std::minus());
+}
+
+float NthLargest(std::span<float> values, int64_t n) {
+  if (values.empty()) return NAN;
+  const auto nth = values.begin() + std::min(n, std::ssize(values) - 1);
+  std::ranges::nth_element(values, nth, [](float a, float b) {
+    return a > b || (std::isnan(a) && !std::isnan(b));
+  });
+  return *nth;
 }
 
 uint64_t Cutoff(std::span<uint64_t> priorities, int64_t seats) {

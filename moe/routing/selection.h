@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <ranges>
 #include <span>
 
 #include "absl/functional/function_ref.h"
@@ -18,15 +19,30 @@
 
 namespace moe {
 
+// A row of an f32 tensor.
+template <typename Void>
+auto RowOf(BasicTensor<Void> tensor, int64_t row) {
+  return std::span(tensor.Row(row), tensor.cols);
+}
+
 // A batch with its padding taken out. Tensors are f32.
 struct RouterInput {
   int64_t tokens() const { return logits.rows; }
   int64_t experts() const { return logits.cols; }
   std::span<const float> LogitsOf(int64_t token) const {
-    return {logits.Row(token), static_cast<size_t>(experts())};
+    return RowOf(logits, token);
   }
   std::span<const float> ScoresOf(int64_t token) const {
-    return {scores.Row(token), static_cast<size_t>(experts())};
+    return RowOf(scores, token);
+  }
+
+  int64_t sequences() const { return SequencesIn(sequence_offsets); }
+  // There may be none.
+  auto TokensOf(int64_t sequence) const {
+    return sequence_offsets.empty()
+               ? std::views::iota(int64_t{0}, tokens())
+               : std::views::iota(sequence_offsets[sequence],
+                                  sequence_offsets[sequence + 1]);
   }
 
   // Calls `body` for every token, from several threads. `row` is scratch memory
@@ -34,6 +50,13 @@ struct RouterInput {
   void ForEachToken(
       Context& context,
       absl::FunctionRef<void(int64_t token, std::span<float> row)> body) const;
+
+  // Calls `body`, on this thread, for each set of tokens that would be decoded
+  // together: those equally far from the ends of their sequences or, if the
+  // batch has no sequence offsets, all.
+  void ForEachDecodingStep(
+      Context& context,
+      absl::FunctionRef<void(std::span<const int64_t> tokens)> body) const;
 
   ConstTensor logits;        // [T, E]
   ConstTensor scores;        // [T, E], by the router's Gating::score.
@@ -48,6 +71,18 @@ struct RouterInput {
   // repeated. It depends on the layer's seed and on Batch::random_counter.
   RandomKey key;
   int64_t top_k = 0;  // For this call, from 1 to E.
+
+  ConstTensor x;  // [T, H], with RouterTraits::reads_input.
+  // [T, rows], by the number that Router::Setup::AddProjection returned.
+  std::span<const ConstTensor> projections;
+  // [sequences, RouterTraits::state_size], as the pass found it.
+  ConstTensor state;
+  // Starts as a copy of `state`. What a forward pass leaves here goes to the
+  // caller; what a backward pass writes is lost.
+  Tensor next_state;
+  // [E], with RouterTraits::reads_residency: 0 if the expert would have to be
+  // read from a file.
+  std::span<const uint8_t> resident;
 };
 
 // Collects each token's experts: any number, or none. Different threads may add
@@ -82,6 +117,14 @@ class Selection {
 // Plain top-K, which is what several routers fall back on at inference.
 void SelectLargestLogits(Context& context, const RouterInput& input,
                          Selection& selection);
+
+// difference = a - b
+void Subtract(std::span<const float> a, std::span<const float> b,
+              std::span<float> difference);
+
+// The value that `n` others are above, with NaN above everything; the smallest
+// if there are too few, and NaN if there are none. Reorders `values`.
+float NthLargest(std::span<float> values, int64_t n);
 
 // Orders the tokens that compete for an expert: by the magnitude of `value`,
 // with NaN above everything, and then the earlier token above the later.

@@ -63,6 +63,8 @@ void AddCounts(SafetensorsWriter& writer, const std::string& name,
                const Load& load) {
   writer.Add(name + ".counts", {std::ssize(load.counts)}, load.counts);
   AddScalar(writer, name + ".tokens", load.tokens);
+  if (!load.observed.empty())
+    writer.Add(name + ".observed", {std::ssize(load.observed)}, load.observed);
 }
 
 // `values` have the shape of `spec`.
@@ -197,6 +199,13 @@ class Section {
     const int64_t experts = trainer.layer().routing_choices();
     MOE_ASSIGN_OR_RETURN(Load window, ReadLoad("window", experts));
     MOE_ASSIGN_OR_RETURN(Load lifetime, ReadLoad("lifetime", experts));
+    const auto* observer =
+        dynamic_cast<const Observer*>(&trainer.layer().router());
+    if (observer != nullptr && Has("window.observed")) {
+      window.observed.resize(observer->sums());
+      MOE_RETURN_IF_ERROR(
+          Read("window.observed", {observer->sums()}, window.observed.data()));
+    }
     trainer.load() = LoadStatistics(std::move(window), std::move(lifetime));
     if (trainer.progress().steps > 0)
       MOE_RETURN_IF_ERROR(trainer.optimizer().CheckRoom());

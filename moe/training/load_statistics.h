@@ -21,6 +21,10 @@ struct Load {
   // The load of the pass that filled `cache`, without its padding.
   Load(int64_t experts, const Cache& cache);
 
+  // The counts, the tokens and the observed sums in one array, and back.
+  std::vector<int64_t> Flat() const;
+  static Load FromFlat(int64_t experts, std::span<const int64_t> flat);
+
   // The same for all the ranks of `layer`, which call it together.
   static absl::StatusOr<Load> OfAllRanks(const MoELayer& layer,
                                          const Cache& cache);
@@ -39,11 +43,13 @@ struct Load {
 
   std::vector<int64_t> counts;  // [E]
   int64_t tokens = 0;
+  std::vector<int64_t> observed;  // As Cache::observed. May be empty.
 };
 
-// Adds Load::OfAllRanks to `counts`, on either side: a count for each expert,
-// then that of the tokens. If a layer on a device has no ranks, and both its
-// routing and `counts` are there, it does not wait, and a graph can capture it.
+// Adds Load::OfAllRanks to `counts`, on either side, in the order of
+// Load::Flat. The observed sums may be left off. If a layer on a device has no
+// ranks, and both its routing and `counts` are there, it does not wait, and a
+// graph can capture it.
 absl::Status AddLoad(Context& context, const MoELayer& layer,
                      const Cache& cache, std::span<int64_t> counts);
 

@@ -73,6 +73,10 @@ absl::Status Trainer::Recompute(Context& context, Batch batch,
                                 const Cache& original, Tensor y, Cache* cache) {
   batch.mode = Mode::kTraining;
   batch.random_counter = original.real_batch().random_counter;
+  batch.router_state = original.real_batch().router_state;
+  batch.next_router_state = {};
+  batch.resident = original.real_batch().resident;
+  batch.recomputation = true;
   return layer_.Forward(context, batch, y, cache == nullptr ? &cache_ : cache);
 }
 

@@ -75,7 +75,8 @@ class Trainer {
                        Cache* cache = nullptr);
 
   // For activation checkpointing: repeats the Forward of `batch` that filled
-  // `original`, with the same noise, and counts nothing.
+  // `original`, with the same noise, router state and residency. It counts
+  // nothing, and does not write the router's next state.
   absl::Status Recompute(Context& context, Batch batch, const Cache& original,
                          Tensor y, Cache* cache = nullptr);
 

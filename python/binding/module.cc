@@ -9,6 +9,7 @@
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/layer.h"
+#include "python/binding/routing.h"
 #include "tools/cli/cli.h"
 
 namespace moe::python {
@@ -16,13 +17,17 @@ namespace {
 
 void BindLoad(nb::module_& module) {
   nb::class_<Load>(module, "Load", "How many tokens each expert was given.")
-      .def("__init__",
-           [](Load* self, const std::vector<int64_t>& counts) {
-             // The last is that of the tokens.
-             new (self) Load;
-             self->tokens = counts.at(counts.size() - 1);
-             self->counts.assign(counts.begin(), counts.end() - 1);
-           })
+      .def(
+          "__init__",
+          [](Load* self, const std::vector<int64_t>& counts,
+             const std::vector<int64_t>& observed) {
+            // The last is that of the tokens.
+            new (self) Load;
+            self->tokens = counts.at(counts.size() - 1);
+            self->counts.assign(counts.begin(), counts.end() - 1);
+            self->observed = observed;
+          },
+          nb::arg(), nb::arg("observed") = std::vector<int64_t>())
       .def_prop_ro(
           "counts",
           [](const Load& load) {
@@ -47,6 +52,7 @@ NB_MODULE(_core, module) {
   BindRanks(module, layer);
   BindStorage(layer);
   BindPretrained(module);
+  BindRouting(module, layer);
   BindTrainer(layer);
   BindPasses(module, layer);
   module.def(

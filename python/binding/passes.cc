@@ -24,6 +24,7 @@
 #include "python/binding/allocator.h"
 #include "python/binding/layer.h"
 #include "python/binding/queue.h"
+#include "python/binding/routing.h"
 
 namespace moe::python {
 namespace {
@@ -88,6 +89,9 @@ class Tape {
     return {grad.data(), std::ssize(grad) / choices, choices};
   }
 
+  // Of a pass that routed in main memory.
+  std::optional<Routed> routed;
+
  private:
   Cache::Keep keep_;
   std::unique_ptr<Cache> cache_;
@@ -137,19 +141,25 @@ double Forward(Layer& self, const Loan& loan, Tape& tape, const Array& x,
                const Array& y, const Array& ids, const Array& gates,
                const Flat<uint8_t>& mask, const Flat<int32_t>& token_ids,
                int64_t seed, const std::optional<std::array<double, 3>>& losses,
-               const Dense<int64_t>& counts) {
+               const Dense<int64_t>& counts, const Extras& extras) {
   // In main memory, only the interpreter lock guards `counts`.
   std::vector<int64_t> load;
   const double loss = InStep(self, loan, [&](const Call& call) {
     const MoELayer& layer = call.layer();
-    const bool cached = tape.keeps_activations() || losses || counts.is_valid();
+    const bool routes_here = !ids.is_valid() && call.queue() == nullptr;
+    const bool cached =
+        tape.keeps_activations() || losses || counts.is_valid() || routes_here;
     Cache* cache = cached ? &tape.ForForward(call) : nullptr;
-    const Batch batch = WithSeed(call.BatchOf(Input(x), mask, token_ids), seed);
+    Batch batch = WithSeed(
+        WithExtras(call, call.BatchOf(Input(x), mask, token_ids), extras),
+        seed);
+    batch.recomputation = !counts.is_valid();
     const Tensor rows = WriteRows("y", Output(y));
     Check(ids.is_valid()
               ? layer.RunExperts(call.context(), batch.x,
                                  RoutingOf(call, ids, gates), rows, cache)
               : layer.Forward(call.context(), batch, rows, cache));
+    if (routes_here) tape.routed.emplace(layer, *cache);
     if (counts.is_valid()) {
       if (call.queue() == nullptr) load.resize(counts.size());
       Check(
@@ -159,7 +169,8 @@ double Forward(Layer& self, const Loan& loan, Tape& tape, const Array& x,
     return losses ? tape.Loss(call, {(*losses)[0], (*losses)[1], (*losses)[2]})
                   : 0;
   });
-  for (size_t i = 0; i < load.size(); ++i) counts.data()[i] += load[i];
+  for (size_t i = 0; i < load.size(); ++i)  // Observed sums may wrap around.
+    counts.data()[i] += static_cast<uint64_t>(load[i]);
   return loss;
 }
 
@@ -214,7 +225,11 @@ double UpdateRouter(Layer& self, const Load& load) {
 }  // namespace
 
 void BindPasses(nb::module_& module, nb::class_<Layer>& layer) {
-  nb::class_<Tape>(module, "Tape").def(nb::init<bool>());
+  nb::class_<Tape>(module, "Tape")
+      .def(nb::init<bool>())
+      .def_prop_ro(
+          "routed", [](const Tape& tape) { return tape.routed; },
+          nb::rv_policy::move);
   nb::class_<Spares>(module, "Spares")
       .def(nb::init<>())
       .def("take", &Spares::Take);
@@ -225,7 +240,8 @@ void BindPasses(nb::module_& module, nb::class_<Layer>& layer) {
   const auto optional = nb::arg().noconvert().none();
   layer
       .def("taped_forward", Forward, given, given, given, given, optional,
-           optional, optional, optional, given, nb::arg().none(), optional)
+           optional, optional, optional, given, nb::arg().none(), optional,
+           optional)
       .def("taped_backward", Backward, given, given, given, optional, optional,
            nb::arg(), given)
       .def("rounds_gradient", RoundsGradient)

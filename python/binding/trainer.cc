@@ -16,6 +16,7 @@
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/layer.h"
+#include "python/binding/routing.h"
 
 namespace moe::python {
 namespace {
@@ -27,52 +28,21 @@ void CheckApartOrSame(ConstTensor x, ConstTensor y) {
     Check(Invalid("out overlaps the input without being the same array"));
 }
 
-void Forward(Layer& self, const Input& x, const Output& out,
-             const Flat<uint8_t>& mask, const Flat<int32_t>& token_ids,
-             int64_t top_k, bool training) {
+Routed Forward(Layer& self, const Input& x, const Output& out,
+               const Flat<uint8_t>& mask, const Flat<int32_t>& token_ids,
+               int64_t top_k, bool training, const Extras& extras) {
   const Call call(self, training ? Call::kWrite : Call::kRead);
-  Batch batch = call.BatchOf(x, mask, token_ids);
+  Batch batch = WithExtras(call, call.BatchOf(x, mask, token_ids), extras);
   batch.top_k = top_k;
   const Tensor y = WriteRows("out", out);
   CheckApartOrSame(batch.x, y);
-  Check(training ? call.trainer().Forward(call.context(), batch, y)
-                 : call.layer().Forward(call.context(), batch, y));
-}
-
-// A routing, copied out of its cache.
-struct Table {
-  explicit Table(const Cache& cache, int64_t top_k)
-      : table(cache.routing(), top_k), dropped(cache.dropped()) {}
-
-  auto ToPython() const {
-    const int64_t shape[] = {std::ssize(table.ids) / table.width, table.width};
-    return std::tuple(NewNumPy(table.ids, shape),
-                      NewNumPy(table.weights, shape), dropped);
+  if (training) {
+    Check(call.trainer().Forward(call.context(), batch, y));
+    return Routed(call.layer(), call.trainer().last_cache());
   }
-
-  TopKTable table;
-  int64_t dropped;
-};
-
-auto Route(Layer& self, const Input& x, const Flat<uint8_t>& mask,
-           const Flat<int32_t>& token_ids, int64_t top_k, const Loan& loan) {
-  const Table table = [&] {
-    const Call call(self, loan);
-    Batch batch = call.BatchOf(x, mask, token_ids);
-    batch.top_k = top_k;
-    Cache cache(Cache::Keep::kRouting);
-    Check(call.layer().Route(call.context(), batch, cache));
-    return Table(cache, top_k > 0 ? top_k : call.layer().top_k());
-  }();
-  return table.ToPython();
-}
-
-auto LastRouting(Layer& self) {
-  const Table table = [&] {
-    const Call call(self, Call::kRead);
-    return Table(call.trainer().last_cache(), call.layer().top_k());
-  }();
-  return table.ToPython();
+  Cache cache(Cache::Keep::kRouting);
+  Check(call.layer().Forward(call.context(), batch, y, &cache));
+  return Routed(call.layer(), cache);
 }
 
 // Returns the auxiliary loss.
@@ -152,9 +122,7 @@ void BindTrainer(nb::class_<Layer>& layer) {
   const auto result = nb::arg().noconvert();
   layer
       .def("forward", Forward, nb::arg(), result, optional, optional, nb::arg(),
-           nb::arg())
-      .def("route", Route, nb::arg(), optional, optional, nb::arg(), nb::arg())
-      .def("last_routing", LastRouting)
+           nb::arg(), optional)
       .def("backward", Backward, nb::arg(), result)
       .def("configure", Configure, optional, nb::arg())
       .def("step", Step)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from moekit._layer import MoELayer, Routing, StepReport
+    from moekit._layer import MoELayer, Routing, StepReport, route_logits
 
 __all__ = [
     "Load",
@@ -21,6 +21,7 @@ __all__ = [
     "accelerate",
     "expert_load",
     "load_plugin",
+    "route_logits",
     "routers",
 ]
 

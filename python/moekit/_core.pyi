@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 type _Path = str | PathLike[str]
 type _Array = Any  # An object or a capsule that speaks DLPack.
-type _Table = tuple[NDArray[np.int32], NDArray[np.float32], int]
+type _Extras = tuple[_Array, ...] | None  # Replay, offsets, state, next state and residency.
 type _Loan = tuple[list[_Array], int, int | None]  # Weights, threads and a GPU's stream.
 
 class Load:
-    def __init__(self, counts_then_tokens: list[int], /) -> None: ...
+    def __init__(self, counts_then_tokens: list[int], /, observed: list[int] = ...) -> None: ...
     @property
     def counts(self) -> NDArray[np.int64]: ...
     @property
@@ -21,8 +21,46 @@ class Load:
     @property
     def shares(self) -> list[float]: ...
 
+class Routed:
+    def table(self) -> tuple[NDArray[np.int32], NDArray[np.float32], int]: ...
+
 class Tape:
     def __init__(self, activations: bool, /) -> None: ...
+    @property
+    def routed(self) -> Routed | None: ...
+
+class RouterPass:
+    def __init__(
+        self,
+        layer: Layer,
+        loan: _Loan,
+        x: _Array,
+        logits: _Array,
+        mask: _Array,
+        token_ids: _Array,
+        seed: int,
+        extras: _Extras,
+        keep: bool,
+        /,
+    ) -> None: ...
+    def ragged(self) -> tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.float32]]: ...
+    def logits(self) -> NDArray[np.float32]: ...
+    def backward(
+        self,
+        layer: Layer,
+        loan: _Loan,
+        grad_weights: _Array,
+        grad_logits: _Array,
+        grad_loss: float,
+        grad_x: _Array,
+        grad_given: _Array,
+        results: dict[str, _Array],
+        /,
+    ) -> None: ...
+    @property
+    def loss(self) -> float: ...
+    @property
+    def load(self) -> list[int]: ...
 
 class Spares:
     def take(self, size: int, /) -> _Array: ...
@@ -49,6 +87,8 @@ class Layer:
         config: str, borrowed: list[tuple[str, bool]], parallelism: Parallelism | None, /
     ) -> Layer: ...
     @staticmethod
+    def create_router(config: str, borrowed: list[str], /) -> Layer: ...
+    @staticmethod
     def load(
         path: _Path, layer: int | None, config: str, /, parallelism: Parallelism | None = None
     ) -> Layer: ...
@@ -63,17 +103,33 @@ class Layer:
     def specs(self) -> dict[str, tuple[list[int], bool, list[int], str]]: ...
     def choices(self) -> int: ...
     def has_router_loss(self) -> bool: ...
+    def router_traits(self) -> dict[str, int]: ...
     def summary(self) -> tuple[int, int, int]: ...
     def read(self, name: str, encoded: bool, /) -> NDArray[Any]: ...
     def read_bfloat16(self, name: str, /) -> NDArray[np.uint16]: ...
     def write(self, name: str, values: _Array, threads: int, /) -> None: ...
     def forward(
-        self, x: _Array, out: _Array, mask: _Array, token_ids: _Array, top_k: int, training: bool, /
-    ) -> None: ...
+        self,
+        x: _Array,
+        out: _Array,
+        mask: _Array,
+        token_ids: _Array,
+        top_k: int,
+        training: bool,
+        extras: _Extras,
+        /,
+    ) -> Routed: ...
     def route(
-        self, x: _Array, mask: _Array, token_ids: _Array, top_k: int, loan: _Loan, /
-    ) -> _Table: ...
-    def last_routing(self) -> _Table: ...
+        self,
+        loan: _Loan,
+        x: _Array,
+        logits: _Array,
+        mask: _Array,
+        token_ids: _Array,
+        top_k: int,
+        extras: _Extras,
+        /,
+    ) -> Routed: ...
     def backward(self, grad_y: _Array, grad_x: _Array, /) -> float: ...
     def configure(self, frozen: list[str] | None, options: dict[str, float], /) -> None: ...
     def step(self, options: dict[str, float], /) -> tuple[float, float | None]: ...
@@ -94,6 +150,7 @@ class Layer:
         seed: int,
         losses: list[float] | None,
         counts: _Array,
+        extras: _Extras,
         /,
     ) -> float: ...
     def taped_backward(

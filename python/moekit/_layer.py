@@ -1,8 +1,6 @@
 """The layer on NumPy arrays, or any others that speak DLPack."""
 
 import json
-import math
-import operator
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -13,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moekit import _core
+from moekit._arrays import checked_top_k, floats, narrow_ids, router_extras, token_mask
 from moekit._config import (
     Config,
     PathLike,
@@ -21,8 +20,6 @@ from moekit._config import (
     read_config,
     to_text,
 )
-
-_DLPACK_CUDA = 2
 
 
 class Routing(NamedTuple):
@@ -38,71 +35,16 @@ class StepReport(NamedTuple):
     gradient_norm: float | None  # Before clipping; None without clipping.
 
 
-def shaped_routing(table: tuple[Any, Any, int], tokens: tuple[int, ...]) -> Routing:
-    ids, weights, dropped = table
+def shaped_routing(routed: _core.Routed, tokens: tuple[int, ...]) -> Routing:
+    ids, weights, dropped = routed.table()
     shape = (*tokens, ids.shape[-1])
     return Routing(ids.reshape(shape), weights.reshape(shape), dropped)
 
 
-def check_per_token(name: str, shape: tuple[int, ...], x_shape: tuple[int, ...]) -> None:
-    if shape not in (x_shape[:-1], (math.prod(x_shape[:-1]),)):
-        raise ValueError(f"{name} is {list(shape)}, but must be {list(x_shape[:-1])}")
-
-
-def _floats(name: str, values: Any) -> Any:
-    """An array of f32 or bf16, which is `values` itself if possible."""
-    if not isinstance(values, np.ndarray):
-        if hasattr(values, "__dlpack_device__") and values.__dlpack_device__()[0] == _DLPACK_CUDA:
-            raise TypeError(
-                f"{name} is on a GPU, but MoELayer takes arrays in main memory: "
-                "use moekit.torch.MoE"
-            )
-        if getattr(values, "requires_grad", False):
-            raise TypeError(f"{name} requires a gradient: detach it, or use moekit.torch.MoE")
-        if str(getattr(values, "dtype", "")).endswith("bfloat16"):  # NumPy has no such type.
-            return values
-        values = np.asarray(values)
-    if values.dtype == np.float32 and values.flags.aligned:
-        return values
-    if not np.can_cast(values.dtype, np.float32, "same_kind"):
-        raise TypeError(f"{name} holds {values.dtype}, but must hold real numbers")
-    return values.astype(np.float32)
-
-
-def _mask(mask: ArrayLike | None, x: Any) -> NDArray[np.uint8] | None:
-    if mask is None:
-        return None
-    mask = np.asarray(mask)
-    check_per_token("mask", mask.shape, tuple(x.shape))
-    if not np.isin(mask, (0, 1)).all():
-        raise ValueError("mask must hold only 1 for a token and 0 for padding")
-    if mask.dtype.kind == "f" and mask.size and not mask.any():
-        raise ValueError(
-            "mask holds floats that are all 0, as an additive mask may: "
-            "give 1 for a token, or use booleans"
-        )
-    return mask.astype(np.uint8).ravel()
-
-
-def _token_ids(token_ids: ArrayLike | None, x: Any) -> NDArray[np.int32] | None:
-    if token_ids is None:
-        return None
-    token_ids = np.asarray(token_ids)
-    check_per_token("token_ids", token_ids.shape, tuple(x.shape))
-    narrow = token_ids.astype(np.int32)
-    if (narrow != token_ids).any():
-        raise ValueError("token_ids must be integers that fit in 32 bits")
-    return narrow.ravel()
-
-
-def _top_k(top_k: int | None) -> int:
-    if top_k is not None and operator.index(top_k) < 1:
-        raise ValueError(f"top_k is {top_k}, but must be at least 1")
-    return top_k or 0
-
-
 class MoELayer:
     """A Mixture-of-Experts layer, with its own optimizer. Any number of threads may call it."""
+
+    _last: _core.Routed | None = None
 
     def __init__(self, config: Mapping[str, Any] | PathLike) -> None:
         """With seeded weights, from a config or the path of one."""
@@ -119,7 +61,7 @@ class MoELayer:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "layer")
             (self.save_checkpoint if self._configured else self.save)(path)
-            return vars(self) | {"_core": (self._core.config(), path.read_bytes())}
+            return vars(self) | {"_core": (self._core.config(), path.read_bytes()), "_last": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         config, content = state["_core"]
@@ -183,22 +125,29 @@ class MoELayer:
         mask: ArrayLike | None = None,
         token_ids: ArrayLike | None = None,
         top_k: int | None = None,
+        replay: ArrayLike | None = None,
+        sequence_offsets: ArrayLike | None = None,
+        state: NDArray[np.float32] | None = None,
+        resident: ArrayLike | None = None,
         training: bool = False,
         out: Any = None,
     ) -> NDArray[np.float32]:
         """The output for `x`, [..., d_model]: a new array, or `out` (f32 or bf16).
 
-        With `training`, the pass is counted, and kept for `backward`.
+        With `training`, the pass is counted, and kept for `backward`. The other arguments are
+        those of `route`.
         """
-        rows = _floats("x", x)
+        rows = floats("x", x)
         if out is None:
             out = np.empty(rows.shape, np.float32)
         elif getattr(out, "shape", None) != rows.shape:
             raise ValueError(f"out must be an array of shape {list(rows.shape)}")
         if training:
             self._prepare_training()
-        self._core.forward(
-            rows, out, _mask(mask, rows), _token_ids(token_ids, rows), _top_k(top_k), training
+        per_token = token_mask(mask, rows), narrow_ids(token_ids, rows)
+        extras = router_extras(tuple(rows.shape), replay, sequence_offsets, state, state, resident)
+        self._last = self._core.forward(
+            rows, out, *per_token, checked_top_k(top_k), training, extras
         )
         return out
 
@@ -206,18 +155,37 @@ class MoELayer:
 
     def route(
         self,
-        x: ArrayLike,
+        x: ArrayLike | None = None,
         *,
+        logits: ArrayLike | None = None,
         mask: ArrayLike | None = None,
         token_ids: ArrayLike | None = None,
         top_k: int | None = None,
+        replay: ArrayLike | None = None,
+        sequence_offsets: ArrayLike | None = None,
+        state: NDArray[np.float32] | None = None,
+        resident: ArrayLike | None = None,
     ) -> Routing:
-        """The routing that inference would use, without running the experts."""
-        rows = _floats("x", x)
-        table = self._core.route(
-            rows, _mask(mask, rows), _token_ids(token_ids, rows), _top_k(top_k), ([], 0, None)
-        )
-        return shaped_routing(table, tuple(rows.shape[:-1]))
+        """The routing that inference would use for `x`, or for bare `logits`, [..., E].
+
+        `replay` has the ids to take instead of choosing, [..., K]. `sequence_offsets` says where
+        each sequence starts, and then the number of tokens. `state`, from `new_state`, is read and
+        updated. `resident`, [E], tells a router that asks which experts are in memory.
+        """
+        if (x is None) == (logits is None):
+            raise TypeError("route takes either x or logits")
+        rows = floats("x", x) if logits is None else floats("logits", logits)
+        if logits is not None and not isinstance(rows, np.ndarray):  # PyTorch's bfloat16.
+            rows = rows.float()
+        inputs = (rows, None) if logits is None else (None, rows)
+        per_token = token_mask(mask, rows), narrow_ids(token_ids, rows)
+        extras = router_extras(tuple(rows.shape), replay, sequence_offsets, state, state, resident)
+        routed = self._core.route(([], 0, None), *inputs, *per_token, checked_top_k(top_k), extras)
+        return shaped_routing(routed, tuple(rows.shape[:-1]))
+
+    def new_state(self, sequences: int = 1) -> NDArray[np.float32]:
+        """The router's state at the start of that many sequences, with a row for each."""
+        return np.zeros((sequences, self._core.router_traits()["state_size"]), np.float32)
 
     def configure_training(self, *, frozen: Iterable[str] | None = None, **options: float) -> None:
         """Changes the given options, and leaves the others.
@@ -240,7 +208,7 @@ class MoELayer:
 
     def backward(self, grad_output: ArrayLike) -> NDArray[np.float32]:
         """Adds the last training pass to the gradients, and returns the input's gradient."""
-        rows = _floats("grad_output", grad_output)
+        rows = floats("grad_output", grad_output)
         grad_input = np.empty(rows.shape, np.float32)
         self._auxiliary_loss = self._core.backward(rows, grad_input)
         return grad_input
@@ -267,7 +235,7 @@ class MoELayer:
 
     def set_parameter(self, name: str, values: ArrayLike) -> None:
         """Replaces a parameter or a buffer, rounding to its format."""
-        self._core.write(name, _floats(name, values), 0)
+        self._core.write(name, floats(name, values), 0)
 
     def reset_statistics(self, *, window: bool = True, lifetime: bool = True) -> None:
         self._core.reset_statistics(window, lifetime)
@@ -296,8 +264,11 @@ class MoELayer:
 
     @property
     def last_routing(self) -> Routing:
-        """Of the last training pass, [T, K]."""
-        return Routing(*self._core.last_routing())
+        """Of the latest `forward`, [T, K]."""
+        if self._last is None:
+            shape = (0, self.config["router"]["top_k"])
+            return Routing(np.empty(shape, np.int32), np.empty(shape, np.float32), 0)
+        return Routing(*self._last.table())
 
     @property
     def auxiliary_loss(self) -> float:
@@ -313,3 +284,18 @@ class MoELayer:
     def lifetime_load(self) -> _core.Load:
         """Of all training passes."""
         return self._core.counted(True)
+
+
+def route_logits(logits: ArrayLike, router: Mapping[str, Any], **arguments: Any) -> Routing:
+    """The experts and weights for bare `logits`, [..., E].
+
+    `router` is that section of a config, such as {"top_k": 2}. The other arguments are those of
+    `MoELayer.route`.
+    """
+    rows = floats("logits", logits)
+    if rows.ndim == 0:
+        raise ValueError("logits must be [..., E]")
+    experts = {"count": rows.shape[-1], "hidden": 1}
+    config = {"d_model": 1, "router": dict(router), "experts": experts}
+    core = _core.Layer.create_router(to_text(config), [])
+    return MoELayer.__new__(MoELayer)._adopt(core).route(logits=rows, **arguments)

@@ -73,9 +73,11 @@ def test_every_router_learns_with_frozen_experts(config, x, router):
     options = {"jitter": 0.5} if router == "sparse_mixer" else {}  # Or every weight is 1.
     moe = MoE(with_router(config, router, normalize=False, **options))
     moe.experts.requires_grad_(False)
-    moe.router.weight.data.mul_(1.5)
+    for parameter in moe.router.parameters():
+        parameter.data.mul_(1.5)
     target = moe.eval()(x, token_ids=torch.arange(8)).detach()
-    moe.router.weight.data.div_(1.5)
+    for parameter in moe.router.parameters():
+        parameter.data.div_(1.5)
     optimizer = torch.optim.Adam(moe.router.parameters(), 0.003)
     errors = []
     for _ in range(60):

@@ -14,6 +14,7 @@
 #include "moe/plugin/backend.h"
 #include "moe/plugin/registry.h"
 #include "moe/plugin/router.h"
+#include "tests/kit/gradient_checks.h"
 #include "tests/kit/trial.h"
 
 namespace moe::kit {
@@ -23,10 +24,7 @@ constexpr int64_t kTokens = 19;
 
 Sample NewSample(const MoELayer& layer, Mode mode, int64_t tokens = kTokens,
                  uint64_t seed = 0) {
-  Sample sample = Sample::Random(tokens, layer.config().d_model, seed);
-  sample.mode = mode;
-  sample.random_counter = 7;
-  return sample;
+  return Sample::For(layer, mode, tokens, seed);
 }
 
 // Runs `sample` and compares the result with `expected`.
@@ -49,6 +47,28 @@ bool AllZero(std::span<const float> values) {
 // Only one backend promises a token the same bits in any batch.
 double BatchTolerance(const MoELayer& layer) {
   return layer.config().backend.type == "highway" ? 0 : 1e-5;
+}
+
+// A token then depends on those before it in its sequence.
+bool KeepsState(const MoELayer& layer) {
+  return layer.router().traits().state_size > 0;
+}
+
+// A step's update, after that pass.
+absl::Status Update(MoELayer& layer, const Outcome& outcome) {
+  const Routing routing = outcome.routing;
+  return layer.UpdateRouter(routing.Load(layer.routing_choices()),
+                            routing.tokens(), outcome.observed);
+}
+
+// The error names the first parameter or buffer that differs.
+absl::Status SameValues(const MoELayer& got, const MoELayer& expected) {
+  for (int64_t i = 0; i < got.parameters().size(); ++i) {
+    const Parameter& parameter = got.parameters()[i];
+    MOE_RETURN_IF_ERROR(Compare(parameter.spec().name, parameter.ToFloats(),
+                                expected.parameters()[i].ToFloats()));
+  }
+  return absl::OkStatus();
 }
 
 std::vector<int64_t> EveryOther(int64_t first) {
@@ -76,48 +96,6 @@ absl::Status ValidIds(MoELayer& layer, Mode mode) {
     }
   }
   return absl::OkStatus();
-}
-
-// The selection is replayed, since a step could cross one of its boundaries.
-absl::Status TrueGradients(MoELayer& layer, Mode mode) {
-  if (mode == Mode::kTraining && layer.router().traits().alters_gradient) {
-    return absl::OkStatus();
-  }
-  // The layer computes in f32, so the step is large and the tolerance wide. Few
-  // tokens make it unlikely that the step crosses a kink, as of a ReLU.
-  constexpr SlopeCheck kCheck{.step = 5e-5, .tolerance = 0.05, .slack = 0.05};
-  Sample sample = NewSample(layer, mode, 5);
-  MOE_ASSIGN_OR_RETURN(const Outcome outcome, RunBothPasses(layer, sample));
-  sample.replay = outcome.choices;
-  absl::Status failure;
-  const auto loss = [&](const Sample& input) -> double {
-    const absl::StatusOr<Outcome> result = RunBothPasses(layer, input);
-    failure.Update(result.status());
-    if (!result.ok()) return NAN;
-    return std::inner_product(result->y.begin(), result->y.end(),
-                              input.grad_y.begin(), 0.0);
-  };
-  const auto moved = [](std::vector<float> values,
-                        std::span<const float> direction, double step) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] += step * direction[i];
-    return values;
-  };
-  for (const auto& [name, gradient] : outcome.gradients) {
-    const std::vector<float> values =
-        (*layer.parameters().Find(name))->ToFloats();
-    failure.Update(kCheck.Run(name, gradient, [&](auto direction, double step) {
-      failure.Update(SetParameter(layer, name, moved(values, direction, step)));
-      return loss(sample);
-    }));
-    failure.Update(SetParameter(layer, name, values));
-  }
-  failure.Update(
-      kCheck.Run("the input", outcome.grad_x, [&](auto direction, double step) {
-        Sample input = sample;
-        input.x = moved(sample.x, direction, step);
-        return loss(input);
-      }));
-  return failure;
 }
 
 absl::Status Repeatable(MoELayer& layer, Mode mode) {
@@ -177,7 +155,7 @@ absl::Status ContainsNan(MoELayer& layer, Mode mode) {
   }
   const Outcome others = spoilt.Pick(EveryOther(0));
   if (!AllFinite(others.y)) return Invalid("NaN spreads to other tokens");
-  if (competes) return absl::OkStatus();
+  if (competes || KeepsState(layer)) return absl::OkStatus();
   return Within("a token with NaN changes the others",
                 Compare(others, clean.Pick(EveryOther(0)),
                         BatchTolerance(layer), Upto::kInputGradient));
@@ -194,9 +172,9 @@ absl::Status TakesEmptyBatches(MoELayer& layer, Mode mode) {
       }
     }
     if (!AllZero(outcome.y)) return Invalid("padding has an output");
+    const std::vector<int64_t> no_load(layer.routing_choices());
+    MOE_RETURN_IF_ERROR(layer.UpdateRouter(no_load, 0, outcome.observed));
   }
-  const std::vector<int64_t> no_load(layer.routing_choices());
-  MOE_RETURN_IF_ERROR(layer.UpdateRouter(no_load, 0));
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
     if (!AllFinite(layer.parameters()[i].ToFloats())) {
       return Invalid("an update with no tokens spoils ",
@@ -209,8 +187,13 @@ absl::Status TakesEmptyBatches(MoELayer& layer, Mode mode) {
 absl::Status TokensAreIndependent(MoELayer& layer, Mode mode) {
   if (layer.router().traits().LooksAtOtherTokens(mode)) return absl::OkStatus();
   // Tokens keep their places, because noise may go by position.
-  const Sample sample = NewSample(layer, mode);
+  Sample sample = NewSample(layer, mode);
   Sample changed = NewSample(layer, mode, 3 * kTokens, 1);
+  for (Sample* each : {&sample, &changed}) {
+    // Each token is then a sequence of its own.
+    each->sequence_offsets.resize(KeepsState(layer) ? each->tokens() + 1 : 0);
+    std::iota(each->sequence_offsets.begin(), each->sequence_offsets.end(), 0);
+  }
   const std::vector<int64_t> kept = EveryOther(0);
   for (const int64_t token : kept) {
     std::copy_n(&sample.x[token * sample.width], sample.width,
@@ -224,6 +207,51 @@ absl::Status TokensAreIndependent(MoELayer& layer, Mode mode) {
       "traits_.looks_at_other_tokens",
       Compare(after.Pick(kept), before.Pick(kept), BatchTolerance(layer),
               Upto::kOutput));
+}
+
+// Noise may go by position, so only inference can be compared.
+absl::Status CarriesState(MoELayer& layer, Mode mode) {
+  if (!KeepsState(layer) || mode == Mode::kTraining ||
+      layer.router().traits().LooksAtOtherTokens(mode)) {
+    return absl::OkStatus();
+  }
+  const Sample sample = NewSample(layer, mode, 3 * kTokens);
+  MOE_ASSIGN_OR_RETURN(const Outcome whole, RunBothPasses(layer, sample));
+  constexpr const char* kProblem =
+      "decoding a token at a time differs from one pass; write all that later "
+      "tokens need to next_state";
+  std::vector<float> state;
+  for (int64_t token = 0; token < sample.tokens(); ++token) {
+    Sample step = sample.Pick({&token, 1});
+    step.router_state = state;
+    MOE_ASSIGN_OR_RETURN(const Outcome got, RunBothPasses(layer, step));
+    MOE_RETURN_IF_ERROR(Within(
+        kProblem, Compare(got, whole.Pick({&token, 1}), 1e-5, Upto::kOutput)));
+    state = got.router_state;
+  }
+  return Within(kProblem,
+                Compare("the last state", state, whole.router_state, 1e-5));
+}
+
+// Only one of two equal layers makes extra passes, which an update may reveal.
+absl::Status PassesChangeNothing(MoELayer& layer, Mode mode) {
+  constexpr const char* kProblem =
+      "a const call changes the router; use Observer, or the caller's state";
+  MOE_ASSIGN_OR_RETURN(MoELayer twin, RandomLayer(layer.config()));
+  for (uint64_t seed = 1; seed <= 8; ++seed) {
+    MOE_RETURN_IF_ERROR(
+        RunBothPasses(layer, NewSample(layer, mode, kTokens, seed)).status());
+  }
+  MOE_RETURN_IF_ERROR(Within(kProblem, SameValues(layer, twin)));
+  const Sample sample = NewSample(layer, mode, 100);
+  for (int step = 0; step < 2; ++step) {
+    MOE_ASSIGN_OR_RETURN(const Outcome outcome, RunBothPasses(twin, sample));
+    MOE_RETURN_IF_ERROR(Within(kProblem, Gives(layer, sample, outcome)));
+    MOE_RETURN_IF_ERROR(Update(layer, outcome));
+    MOE_RETURN_IF_ERROR(Update(twin, outcome));
+    MOE_RETURN_IF_ERROR(Within(kProblem, SameValues(layer, twin)));
+  }
+  return absl::OkStatus();
 }
 
 // A layer with nothing but the config, parameters and buffers of `source`.
@@ -249,8 +277,10 @@ absl::Status SurvivesReloading(MoELayer& layer, Mode mode) {
   constexpr int kSteps = 20;
   std::vector<int64_t> uneven(layer.routing_choices(), 1);
   uneven.front() = kTokens;
+  MOE_ASSIGN_OR_RETURN(const Outcome seen,
+                       RunBothPasses(layer, NewSample(layer, Mode::kTraining)));
   for (int step = 0; step < kSteps; ++step) {
-    MOE_RETURN_IF_ERROR(layer.UpdateRouter(uneven, kTokens));
+    MOE_RETURN_IF_ERROR(layer.UpdateRouter(uneven, kTokens, seen.observed));
   }
   const Sample sample = NewSample(layer, mode, 100);
   MOE_ASSIGN_OR_RETURN(const Outcome before, RunBothPasses(layer, sample));
@@ -293,12 +323,15 @@ absl::Status InBothModes(const LayerConfig& config) {
 constexpr ConformanceCheck kChecks[] = {
     {"ValidIds", InBothModes<ValidIds>},
     {"TrueGradients", InBothModes<TrueGradients>},
+    {"TrueLossGradients", InBothModes<TrueLossGradients>},
     {"Repeatable", InBothModes<Repeatable>},
     {"Replays", InBothModes<Replays>},
     {"IgnoresPadding", InBothModes<IgnoresPadding>},
     {"ContainsNan", InBothModes<ContainsNan>},
     {"TakesEmptyBatches", InBothModes<TakesEmptyBatches>},
     {"TokensAreIndependent", InBothModes<TokensAreIndependent>},
+    {"CarriesState", InBothModes<CarriesState>},
+    {"PassesChangeNothing", InBothModes<PassesChangeNothing>},
     {"SurvivesReloading", InBothModes<SurvivesReloading>},
     {"BackendsAgree", InBothModes<BackendsAgree>},
 };

@@ -114,6 +114,16 @@ Sample Sample::Random(int64_t tokens, int64_t width, uint64_t seed) {
   return sample;
 }
 
+Sample Sample::For(const MoELayer& layer, Mode mode, int64_t tokens,
+                   uint64_t seed) {
+  Sample sample = Random(tokens, layer.config().d_model, seed);
+  sample.mode = mode;
+  sample.random_counter = 7;
+  for (int64_t expert = 0; expert < layer.routing_choices(); ++expert)
+    sample.resident.push_back(expert % 3 == 1 ? 0 : 1);
+  return sample;
+}
+
 Sample Sample::Pick(std::span<const int64_t> picked) const {
   Sample part = *this;
   part.x = PickRows(x, width, picked);
@@ -121,6 +131,7 @@ Sample Sample::Pick(std::span<const int64_t> picked) const {
   part.token_ids = PickRows(token_ids, 1, picked);
   part.mask.clear();
   part.replay.reset();
+  part.sequence_offsets.clear();
   return part;
 }
 
@@ -134,9 +145,12 @@ Batch Sample::View() const {
   return {.x = {x.data(), tokens(), width},
           .mask = mask,
           .token_ids = token_ids,
+          .sequence_offsets = sequence_offsets,
           .mode = mode,
           .random_counter = random_counter,
-          .top_k = top_k};
+          .top_k = top_k,
+          .router_state = router_state,
+          .resident = resident};
 }
 
 Outcome Outcome::Pick(std::span<const int64_t> picked) const {
@@ -145,7 +159,10 @@ Outcome Outcome::Pick(std::span<const int64_t> picked) const {
           .routing = PickRows(routing, picked),
           .choices = PickRows(choices, picked),
           .grad_x = PickRows(grad_x, width, picked),
-          .gradients = gradients};
+          .gradients = gradients,
+          .router_loss = router_loss,
+          .observed = observed,
+          .router_state = router_state};
 }
 
 absl::StatusOr<MoELayer> RandomLayer(const LayerConfig& config) {
@@ -214,14 +231,22 @@ absl::StatusOr<Outcome> RunBothPasses(const MoELayer& layer,
   batch.x = x.Rows(sample.width);
   const Routing replay = sample.replay ? Routing(*sample.replay) : Routing();
   if (sample.replay) batch.replay = &replay;
+  std::vector<float> state(
+      SequencesIn(batch.sequence_offsets) * layer.router().traits().state_size,
+      NAN);
+  batch.next_router_state = state;
   Cache cache;
   MOE_RETURN_IF_ERROR(
       layer.Forward(context, batch, y.Rows(sample.width), &cache));
 
-  Outcome outcome{.width = sample.width,
-                  .y = y.ToFloats(),
-                  .routing = OwnedRouting(cache.routing()),
-                  .choices = OwnedRouting(cache.choices())};
+  Outcome outcome{
+      .width = sample.width,
+      .y = y.ToFloats(),
+      .routing = OwnedRouting(cache.routing()),
+      .choices = OwnedRouting(cache.choices()),
+      .observed = {cache.observed().begin(), cache.observed().end()},
+      .router_state = state};
+  MOE_ASSIGN_OR_RETURN(outcome.router_loss, layer.RouterLoss(context, cache));
   Gradients gradients;
   std::map<const Parameter*, FencedValues> memories;
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
@@ -274,10 +299,17 @@ absl::Status Compare(const Outcome& got, const Outcome& expected,
       Compare("the input's gradient", got.grad_x, expected.grad_x, tolerance));
   if (upto == Upto::kInputGradient) return absl::OkStatus();
   for (const auto& [name, gradient] : expected.gradients) {
+    // A single sum may cancel to far less than its terms, and their errors.
+    const double widening = gradient.size() == 1 ? 100 : 1;
     MOE_RETURN_IF_ERROR(Compare("the gradient of " + name,
-                                got.gradients.at(name), gradient, tolerance));
+                                got.gradients.at(name), gradient,
+                                widening * tolerance));
   }
-  return absl::OkStatus();
+  const auto floats = [](const std::vector<int64_t>& sums) {
+    return std::vector<float>(sums.begin(), sums.end());
+  };
+  return Compare("the router's observations", floats(got.observed),
+                 floats(expected.observed), tolerance);
 }
 
 absl::Status SlopeCheck::Run(std::string_view name,

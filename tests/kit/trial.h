@@ -26,13 +26,16 @@ namespace moe::kit {
 struct Sample {
   // Normal values, and token ids below kVocabulary.
   static Sample Random(int64_t tokens, int64_t width, uint64_t seed = 0);
+  // The same with noise, and with some of the layer's experts not resident.
+  static Sample For(const MoELayer& layer, Mode mode, int64_t tokens,
+                    uint64_t seed = 0);
   static constexpr int32_t kVocabulary = 32;
 
   int64_t tokens() const { return std::ssize(x) / width; }
   std::span<float> Row(int64_t token) {
     return std::span(x).subspan(token * width, width);
   }
-  // The given tokens alone, with no mask and no replay.
+  // The given tokens alone, as one sequence with no mask and no replay.
   Sample Pick(std::span<const int64_t> picked) const;
   // Sets `type`, and rounds the values to it.
   void RoundToBFloat16();
@@ -50,6 +53,9 @@ struct Sample {
   uint64_t random_counter = 0;
   int64_t top_k = 0;
   std::optional<OwnedRouting> replay;
+  std::vector<int64_t> sequence_offsets;
+  std::vector<float> router_state;
+  std::vector<uint8_t> resident;
 };
 
 struct Outcome {
@@ -62,6 +68,9 @@ struct Outcome {
   OwnedRouting choices;  // Before any were dropped.
   std::vector<float> grad_x;
   std::map<std::string, std::vector<float>> gradients;
+  double router_loss = 0;  // The gradients include its own.
+  std::vector<int64_t> observed;
+  std::vector<float> router_state;  // After the pass.
 };
 
 // A seeded layer whose biases and scales are random too, not 0 and 1.

@@ -96,6 +96,7 @@ class Model {
       : config_(layer.config()),
         gating_(layer.router().gating()),
         own_weights_(dynamic_cast<const WeighingRouter*>(&layer.router())),
+        cosines_(config_.router.type == "cosine"),
         routed_("experts", config_.experts.type, config_.experts.options),
         shared_(SharedNetwork(config_)),
         sample_(sample),
@@ -253,6 +254,19 @@ class Model {
     if (const double cap = options["logit_cap"].asDouble(); cap > 0) {
       for (double& logit : logits) logit = cap * std::tanh(logit / cap);
     }
+    return cosines_ ? Cosines(logits) : logits;
+  }
+
+  Vector Cosines(const Vector& query) const {
+    const auto length = [&](const double* a) {
+      return std::sqrt(std::inner_product(a, a + query.size(), a, 1e-12));
+    };
+    Vector logits = Multiply("router.embeddings", 0, query);
+    for (size_t e = 0; e < logits.size(); ++e) {
+      logits[e] /= length(query.data()) *
+                   length(&values_.at("router.embeddings")[e * query.size()]) *
+                   std::exp(values_.at("router.log_temperature")[0]);
+    }
     return logits;
   }
 
@@ -286,6 +300,7 @@ class Model {
   const LayerConfig& config_;
   const Gating& gating_;
   bool own_weights_;
+  bool cosines_;
   Network routed_;
   Network shared_;
   const Sample& sample_;

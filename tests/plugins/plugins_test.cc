@@ -4,6 +4,7 @@
 #include <fstream>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moe/plugin/loader.h"
@@ -80,12 +81,13 @@ TEST(Loader, TakesABareFileNameAndTheSameFileTwice) {
 }
 
 // What the checks have to say of a flaw, one line each.
-std::string Complaints(std::string_view section, std::string_view flaw) {
+std::string Complaints(std::string_view section, std::string_view flaw,
+                       std::string_view type = "flawed") {
   EXPECT_OK(LoadPlugin(kFolder / "flawed.so"));
   const LayerConfig config =
-      ConfigWith(kSmallLayer, absl::StrCat(R"({")", section,
-                                           R"(": {"type": "flawed", "flaw": ")",
-                                           flaw, R"("}})"))
+      ConfigWith(kSmallLayer,
+                 absl::StrCat(R"({")", section, R"(": {"type": ")", type,
+                              R"(", "flaw": ")", flaw, R"("}})"))
           .value();
   std::string complaints;
   for (const ConformanceCheck& check : ConformanceChecks()) {
@@ -99,6 +101,25 @@ std::string Complaints(std::string_view section, std::string_view flaw) {
 TEST(Conformance, AcceptsCorrectPluginsFromAFile) {
   EXPECT_EQ(Complaints("router", "none"), "");
   EXPECT_EQ(Complaints("experts", "none"), "");
+  EXPECT_EQ(Complaints("router", "none", "learned"), "");
+  EXPECT_EQ(Complaints("router", "estimate", "learned"), "");
+}
+
+TEST(Conformance, SaysWhatIsWrongWithALearnedOrStatefulRouter) {
+  for (const auto& [flaw, complaint] : {
+           std::pair("wrong_gain", "the gradient of router.gain"),
+           {"forgets_input", "the gradient of the input"},
+           {"idle_parameter", "computes no gradient for router.idle"},
+           {"flipped_estimate", "has the wrong sign"},
+           {"flipped_loss", "for the router's own loss: the gradient of"},
+           {"writes_buffer", "a const call changes the router"},
+           {"counts_for_update", "a const call changes the router"},
+           {"drops_state", "decoding a token at a time differs"},
+       }) {
+    EXPECT_THAT(Complaints("router", flaw, "learned"),
+                ::testing::HasSubstr(complaint))
+        << flaw;
+  }
 }
 
 TEST(Conformance, SaysWhatIsWrongWithABrokenPlugin) {

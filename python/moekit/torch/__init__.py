@@ -1,5 +1,6 @@
 """The layer as a PyTorch module."""
 
+from moekit.torch._bank import Experts
 from moekit.torch._distributed import (
     clip_grad_norm_,
     data_parallel,
@@ -10,6 +11,7 @@ from moekit.torch._engine import empty_cache
 from moekit.torch._module import MoE, update_routers
 
 __all__ = [
+    "Experts",
     "MoE",
     "clip_grad_norm_",
     "data_parallel",

@@ -50,7 +50,8 @@ def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module) -> None:
     for prefix, layer in divided.items():
         # The core sums these itself. The router stays, as the wrapper needs some parameter.
         tensors = [*layer.named_parameters(prefix), *layer.named_buffers(prefix)]
-        wrapper.parameters_to_ignore |= {key for key, t in tensors if t is not layer.router.weight}
+        kept = next(layer.router.parameters())
+        wrapper.parameters_to_ignore |= {key for key, t in tensors if t is not kept}
         layer._handle.engine.replicas = len(ranks)
     if divided:
         wrapper.register_forward_pre_hook(_check_options)

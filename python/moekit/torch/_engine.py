@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from moekit import _core
+from moekit._arrays import router_extras
 from moekit._config import Config, to_text, with_weights
 from moekit.torch import _cuda
 from moekit.torch._load import LoadCounter
@@ -69,6 +70,16 @@ class Batch(NamedTuple):
     mask: Tensor | None = None
     token_ids: Tensor | None = None
     seed: Tensor | None = None
+    replay: Tensor | None = None  # These four are in main memory.
+    sequence_offsets: Tensor | None = None
+    state: Tensor | None = None
+    next_state: Tensor | None = None
+
+    def extras(self) -> tuple[Any, ...] | None:
+        if self.replay is None and self.sequence_offsets is None and self.state is None:
+            return None
+        arrays = [None if tensor is None else tensor.numpy() for tensor in self[-4:]]
+        return router_extras(tuple(self.x.shape), *arrays)
 
 
 class Pass(NamedTuple):
@@ -145,7 +156,7 @@ class Engine:
         self, weights: str, tensors: Sequence[Tensor], batch: Batch, losses: Losses, keep: bool
     ) -> tuple[Tensor, float, Pass]:
         """The output, the auxiliary loss, and what `backward` needs if `keep` is true."""
-        x, gates, ids, mask, token_ids, seed = batch
+        x, gates, ids, mask, token_ids, seed, *_ = batch
         gpu = _cuda.gpu_of(x)
         # A forward pass inside a backward pass is a recomputation, and was counted the first time.
         counted = (ids is not None or seed is not None) and torch._C._current_graph_task_id() == -1
@@ -160,7 +171,7 @@ class Engine:
                         ids, gates = ids.clamp(-1, self.load.choices).int(), gates.float()
                     routing = export(ids), export(gates)
                 arrays = export(x), export(y), *routing, *_per_token(mask, token_ids)
-                load = self.load.on(gpu)
+                load, extras = self.load.on(gpu), batch.extras()
                 loan = self._loan(tensors, stream)
             except Exception as error:
                 self.tell_other_ranks(error)
@@ -169,9 +180,11 @@ class Engine:
             done, counts = Pass(layer, _core.Tape(keep)), export(load) if counted else None
             step = -1 if seed is None else int(seed)
             try:
-                loss = layer.taped_forward(loan, done.tape, *arrays, step, losses, counts)
+                loss = layer.taped_forward(loan, done.tape, *arrays, step, losses, counts, extras)
             finally:
                 idle.append(layer)
+            if ids is None and torch._C._current_graph_task_id() == -1:
+                self.load.last_routing = done.tape.routed
             if gpu is not None and _cuda.is_capturing():
                 self._captured.append(done)
         return y, loss, done
@@ -218,11 +231,11 @@ class Engine:
 
     def route(self, weights: str, tensors: Sequence[Tensor], batch: Batch) -> Any:
         gpu = _cuda.gpu_of(batch.x)
-        arrays = to_dlpack(batch.x.cpu()), *_per_token(batch.mask, batch.token_ids)
+        arrays = to_dlpack(batch.x.cpu()), None, *_per_token(batch.mask, batch.token_ids)
         with stream_of(gpu) as stream:
             layer, idle = self._take(weights, gpu, stream)
             try:
-                return layer.route(*arrays, 0, self._loan(tensors, stream))
+                return layer.route(self._loan(tensors, stream), *arrays, 0, batch.extras())
             finally:
                 idle.append(layer)
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from moekit import _core
 from moekit.torch import _packed
+from moekit.torch._base import LayerModule
 from moekit.torch._experts import is_experts, recognise, slots_of
-from moekit.torch._module import MoE
 from moekit.torch._packed import ADAPTER_ADVICE, PackedEngine, PackedTensor
 from moekit.torch._slot import format_of
 
@@ -89,7 +89,7 @@ def accelerate(given: object, weights: str | None) -> None:
 def expert_load(given: object, reset: bool) -> dict[str, NDArray[np.int64]]:
     model, loads = _module_of(given), {}
     for name, module in model.named_modules():
-        if isinstance(module, MoE):
+        if isinstance(module, LayerModule):
             handle = module._handle
         elif is_experts(module) and module.config._experts_implementation == "moekit":
             handle = recognise(module).handle

@@ -92,12 +92,16 @@ def _forward_op(
     mask: Tensor | None,
     token_ids: Tensor | None,
     seed: Tensor | None,
+    replay: Tensor | None,
+    sequence_offsets: Tensor | None,
+    state: Tensor | None,
+    next_state: Tensor | None,
     handle: Tensor,
     weights: str,
     losses: list[float] | None,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    batch = Batch(x, gates, ids, mask, token_ids, seed)
+    batch = Batch(x, gates, ids, mask, token_ids, seed, replay, sequence_offsets, state, next_state)
     y, loss, done = engine_of(handle).forward(weights, tensors, batch, losses, keep)
     # It is a float, and so differentiable, so that a second derivative reaches _backward_op, which
     # has none, and fails.
