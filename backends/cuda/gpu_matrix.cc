@@ -18,10 +18,12 @@ constexpr int64_t kWord = sizeof(uint32_t);
 
 std::optional<Encoding> EncodingOf(const Format& format) {
   constexpr std::pair<std::string_view, Encoding> kReadable[] = {
-      {"f32", Encoding::kF32},   {"bf16", Encoding::kBF16},
-      {"f16", Encoding::kF16},   {"int8", Encoding::kInt8},
-      {"int4", Encoding::kInt4}, {"mxfp4", Encoding::kMxfp4},
-      {"fp8", Encoding::kFp8},   {"int4_grouped", Encoding::kInt4Grouped}};
+      {"f32", Encoding::kF32},    {"bf16", Encoding::kBF16},
+      {"f16", Encoding::kF16},    {"int8", Encoding::kInt8},
+      {"int4", Encoding::kInt4},  {"mxfp4", Encoding::kMxfp4},
+      {"fp8", Encoding::kFp8},    {"int4_grouped", Encoding::kInt4Grouped},
+      {"nvfp4", Encoding::kNvfp4}};
+  if (AffineLayout::Of(format)) return Encoding::kAffine;
   for (const auto& [name, encoding] : kReadable) {
     if (name == format.name()) return encoding;
   }
@@ -34,7 +36,8 @@ GpuMatrix::GpuMatrix(ParameterSpec spec)
     : Parameter(std::move(spec)),
       on_device_(EncodingOf(this->spec().format) ? this->spec().format
                                                  : Format::Of(Scalar::kBF16)),
-      encoding_(EncodingOf(on_device_).value_or(Encoding::kBF16)) {}
+      encoding_(EncodingOf(on_device_).value_or(Encoding::kBF16)),
+      affine_(AffineLayout::Of(on_device_).value_or(AffineLayout())) {}
 
 DType GpuMatrix::ProductType(const Format& format) {
   // bf16 would lose three bits of an f16 weight.
@@ -56,7 +59,8 @@ MatrixView GpuMatrix::ViewOf(uint32_t* words) const {
       .padded_cols = static_cast<int>(padded_cols),
       .coded_cols = static_cast<int>(coded_cols),
       .geometry = geometry,
-      .block_words = static_cast<int>(geometry.Words(geometry.block_weights))};
+      .block_words = static_cast<int>(geometry.Words(geometry.block_weights)),
+      .affine = affine_};
 }
 
 int64_t GpuMatrix::DeviceWords() const {

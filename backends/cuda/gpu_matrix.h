@@ -14,6 +14,7 @@
 #include "backends/cuda/layout.h"
 #include "moe/base/buffer.h"
 #include "moe/base/tensor.h"
+#include "moe/formats/affine_layout.h"
 #include "moe/formats/format.h"
 #include "moe/parameters/parameter.h"
 
@@ -28,7 +29,9 @@ enum class Encoding : uint8_t {
   kInt4,
   kMxfp4,
   kFp8,
-  kInt4Grouped
+  kInt4Grouped,
+  kNvfp4,
+  kAffine
 };
 
 // What a kernel needs to find a row.
@@ -45,7 +48,8 @@ struct MatrixView {
   int padded_cols;
   int coded_cols;  // Those of them that a quantised row has codes for.
   BlockGeometry geometry;
-  int block_words;  // Of a whole block.
+  int block_words;      // Of a whole block.
+  AffineLayout affine;  // Only for Encoding::kAffine.
 };
 
 class GpuMatrix final : public Parameter {
@@ -89,6 +93,7 @@ class GpuMatrix final : public Parameter {
 
   Format on_device_;
   Encoding encoding_;
+  AffineLayout affine_;
   Buffer words_;
   uint32_t* borrowed_ = nullptr;
   Buffer host_words_;

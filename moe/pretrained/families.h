@@ -22,6 +22,7 @@
 //   average   the output is the mean of the routed and the shared part
 //   names     tensor names, after the layer's prefix and `block`; "../" leaves
 //             the block. `experts` and `shared_layout` name layouts.
+//             `image_bias` is left unread, so all tokens are routed as text.
 
 #ifndef MOE_PRETRAINED_FAMILIES_H_
 #define MOE_PRETRAINED_FAMILIES_H_

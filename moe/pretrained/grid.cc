@@ -32,14 +32,19 @@ absl::Status ReadBand(const Grid& grid, int64_t band, std::byte* array) {
 }  // namespace
 
 GridCache::Slot& GridCache::Hold(const Grid& grid) {
-  std::list<Slot>& slots = slots_[grid.tensor.name];
+  const std::string& name = grid.tensor.name;
+  std::list<Slot>& slots = slots_[name.substr(name.rfind('.') + 1)];
   for (Slot& slot : slots) std::erase(slot.holders, std::this_thread::get_id());
-  auto slot = std::ranges::find(slots, grid.index, &Slot::index);
+  auto slot = std::ranges::find_if(slots, [&](const Slot& s) {
+    return s.index == grid.index && s.tensor == name;
+  });
   if (slot == slots.end()) {
     slot = std::ranges::find_if(
         slots, [](const Slot& s) { return s.holders.empty(); });
-    if (slot == slots.end())
-      slot = slots.insert(slot, {Buffer(grid.rows * grid.row_bytes())});
+    if (slot == slots.end()) slot = slots.emplace(slot);
+    const int64_t bytes = grid.rows * grid.row_bytes();
+    if (slot->buffer.bytes() < bytes) slot->buffer = Buffer(bytes);
+    slot->tensor = name;
     slot->index = grid.index;
     slot->next_band = slot->bands_done = 0;
   }

@@ -38,13 +38,14 @@ struct Grid;
 // and its memory is reused when they have all moved on.
 class GridCache {
  public:
-  // The array as it is stored, until this thread's next call for the same
-  // tensor.
+  // The array as it is stored, until this thread's next call for a tensor
+  // of the same kind: one whose name ends alike.
   absl::StatusOr<const std::byte*> Get(const Grid& grid);
 
  private:
   struct Slot {
     Buffer buffer;
+    std::string tensor;
     int64_t index = -1;
     std::vector<std::thread::id> holders;
     // Threads that wait for an array help to read it.
@@ -57,7 +58,7 @@ class GridCache {
 
   std::mutex mutex_;
   std::condition_variable filled_;
-  std::map<std::string, std::list<Slot>> slots_;  // By tensor.
+  std::map<std::string, std::list<Slot>> slots_;  // By kind.
 };
 
 struct Grid {

@@ -131,6 +131,9 @@ const Json::Value& ModelConfig::text() const {
 }
 
 const Json::Value& ModelConfig::quantization() const {
+  // MLX's, which may leave the original model's quantization_config beside it.
+  if (Member(json_, "quantization.bits") != nullptr)
+    return json_["quantization"];
   const Json::Value& outer = json_["quantization_config"];
   return outer.isNull() ? text()["quantization_config"] : outer;
 }

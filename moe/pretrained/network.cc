@@ -37,6 +37,11 @@ constexpr Layout kLayouts[] = {
   {"dbrx", "experts.mlp.", "w1", "v1", "w2", Layout::kFlat | Layout::kDownTransposed},
   {"granite", "", "", "input_linear.weight", "output_linear.weight"},
   {"stacked", "", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+  // MLX stacks them, whatever the family does.
+  {"mlx", "switch_mlp.", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+  {"mlx_experts", "experts.", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+  {"mlx_gemma", "experts.switch_glu.", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+  {"mlx_plain", "switch_mlp.", "", "fc1.weight", "fc2.weight"},
 };
 // clang-format on
 
@@ -46,12 +51,9 @@ std::string BiasName(std::string_view matrix) {
 }
 
 std::vector<Matrix> Unstack(const Matrix& first, int64_t count) {
-  std::vector<Matrix> matrices(count, first);
-  for (int64_t i = 0; i < count; ++i) {
-    Matrix& matrix = matrices[i];
-    matrix.elements.index = matrix.scales.index = i;
-    if (matrix.zero_points) matrix.zero_points->index = i;
-  }
+  std::vector<Matrix> matrices;
+  matrices.reserve(count);
+  for (int64_t i = 0; i < count; ++i) matrices.push_back(first.InStack(i));
   return matrices;
 }
 
@@ -84,8 +86,10 @@ Network Network::Routed(const Block& block, std::string_view layout,
     return Network(Layout::Named(name), Layout::Named(name).prefix, shape);
   };
   if (in(layout).IsIn(block)) return in(layout);
-  for (const char* other : shape.gated ? std::vector{"fused", "proj", "w123"}
-                                       : std::vector{"fused_plain"}) {
+  for (const char* other : shape.gated
+                               ? std::vector{"fused", "proj", "w123", "mlx",
+                                             "mlx_experts", "mlx_gemma"}
+                               : std::vector{"fused_plain", "mlx_plain"}) {
     if (in(other).IsIn(block)) return in(other);
   }
   return in(layout);
@@ -137,10 +141,10 @@ absl::StatusOr<bool> Network::Transposed(Block& block,
   return false;
 }
 
-absl::StatusOr<int64_t> Network::StoredWidth(Block& block) const {
-  MOE_ASSIGN_OR_RETURN(
-      const StoredTensor up,
-      block.Take(Schemes::ElementsName(block, NameOf(layout_.up, 0))));
+absl::StatusOr<int64_t> Network::StoredWidth(Block& block,
+                                             const Schemes& schemes) const {
+  MOE_ASSIGN_OR_RETURN(const StoredTensor up,
+                       schemes.Unpacked(block, NameOf(layout_.up, 0)));
   MOE_ASSIGN_OR_RETURN(const bool transposed,
                        Transposed(block, Layout::kUpTransposed));
   const bool flat = layout_.Has(Layout::kFlat);

@@ -48,7 +48,8 @@ struct NetworkShape {
 
 class Network {
  public:
-  // In the family's layout, or else in another that transformers would read.
+  // In the family's layout, or else in another that transformers or MLX would
+  // read.
   static Network Routed(const Block& block, std::string_view layout,
                         NetworkShape shape);
   static Network Shared(const Block& block, std::string_view layout,
@@ -58,7 +59,8 @@ class Network {
   bool IsIn(const Block& block) const;
 
   // The width as the tensors have it, for a config.json that does not say.
-  absl::StatusOr<int64_t> StoredWidth(Block& block) const;
+  absl::StatusOr<int64_t> StoredWidth(Block& block,
+                                      const Schemes& schemes) const;
 
   // Adds "<branch>.gate_up" or "<branch>.up", "<branch>.down", and the biases.
   absl::Status Take(Block& block, const Schemes& schemes, int64_t width,

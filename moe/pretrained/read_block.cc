@@ -80,9 +80,8 @@ class BlockReader {
                      " is not a count of identity experts");
     }
     identities_ = identities.asInt64();
-    MOE_ASSIGN_OR_RETURN(
-        const StoredTensor router,
-        block_.Take(Schemes::ElementsName(block_, RouterName(block_, names_))));
+    MOE_ASSIGN_OR_RETURN(const StoredTensor router,
+                         schemes_.Unpacked(block_, RouterName(block_, names_)));
     if (router.shape.size() != 2 || router.shape[0] <= identities_ ||
         router.shape[0] > kMostExperts || router.shape[1] == 0) {
       return router.Error(absl::StrCat("has shape ", ShapeText(router.shape),
@@ -111,6 +110,7 @@ class BlockReader {
       MOE_RETURN_IF_ERROR(TakeVector(
           "router.selection_bias", SelectionBiasName(block_, names_), choices));
     }
+    if (names_.isMember("image_bias")) block_.Ignore(Name("image_bias"));
     ChooseRouterType(router);
     if (options["linear_bias"].asBool()) {
       MOE_RETURN_IF_ERROR(TakeVector("router.linear_bias",
@@ -149,7 +149,7 @@ class BlockReader {
     MOE_ASSIGN_OR_RETURN(std::optional<int64_t> width,
                          model_.Count(row_["width"].asString(), layer_));
     if (!width) {
-      MOE_ASSIGN_OR_RETURN(width, network.StoredWidth(block_));
+      MOE_ASSIGN_OR_RETURN(width, network.StoredWidth(block_, schemes_));
     }
     width_ = *width;
     experts["count"] = count_;
@@ -179,7 +179,7 @@ class BlockReader {
             layer_));
     if (given && size != "stored")
       return *given * (size == "count" ? width_ : 1);
-    return network.IsIn(block_) ? network.StoredWidth(block_) : 0;
+    return network.IsIn(block_) ? network.StoredWidth(block_, schemes_) : 0;
   }
 
   absl::Status ReadShared() {
@@ -323,7 +323,7 @@ void ChooseRouterType(Json::Value& router) {
 }
 
 bool IsSparse(const Block& block, const Json::Value& names) {
-  return block.HasAnyUnder("experts.") ||
+  return block.HasAnyUnder("experts.") || block.HasAnyUnder("switch_mlp.") ||
          block.Has(Schemes::ElementsName(block, RouterName(block, names))) ||
          // A dense block has tensors of these names too, but only in "mlp.".
          (block.place().block == names["block"].asString() &&

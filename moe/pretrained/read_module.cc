@@ -27,9 +27,15 @@ absl::StatusOr<StoredDense> ReadModule(const Shards& shards,
   if (!block.HasAnyUnder(""))
     return shards.Lacks(absl::StrCat("module \"", module, "\""));
   absl::StatusOr<Matrix> matrix = [&]() -> absl::StatusOr<Matrix> {
-    MOE_ASSIGN_OR_RETURN(const MatrixShape shape,
-                         schemes.StoredShape(block, kWeight));
-    return schemes.Take(block, kWeight, shape);
+    MOE_ASSIGN_OR_RETURN(const StoredTensor weight,
+                         schemes.Unpacked(block, kWeight));
+    const Shape& shape = weight.shape;
+    if (shape.empty() || shape.size() > 2 || weight.size() == 0) {
+      return weight.Error(absl::StrCat("has shape ", ShapeText(shape),
+                                       ", but must be a matrix"));
+    }
+    return schemes.Take(block, kWeight,
+                        {weight.size() / shape.back(), shape.back()});
   }();
   // The module is there, so a part that it lacks is a fault.
   if (absl::IsNotFound(matrix.status()))

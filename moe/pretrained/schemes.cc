@@ -2,59 +2,75 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "moe/base/status.h"
-#include "moe/config/config.h"
-#include "moe/config/json.h"
-#include "moe/formats/codebooks.h"
+#include "moe/formats/nvfp4_layout.h"
 
 namespace moe::pretrained {
 namespace {
 
-constexpr Tile kMxTile = {1, kMxfp4Group};
+using QWeights = Quantization::QWeights;
+
+constexpr Tile kNvfp4Tile = {1, Nvfp4Layout::kGroup};
 constexpr int64_t kMxBlockBytes = kMxfp4Group / 2;
-// A side that no matrix reaches.
-constexpr int64_t kWhole = 4 * kLargestWidth;
+constexpr int kWordBits = 32;
 
-absl::Status CheckAmong(std::string_view key, const Json::Value& value,
-                        const std::vector<std::string>& valid) {
-  if (value.isString() && std::ranges::count(valid, value.asString()) > 0) {
-    return absl::OkStatus();
+// Another tensor of the module whose weight is `name`.
+std::string Beside(std::string_view name, std::string_view leaf) {
+  return absl::StrCat(absl::StripSuffix(name, "weight"), leaf);
+}
+
+int64_t WordsFor(int64_t codes, int bits) {
+  return CeilDiv(codes * bits, kWordBits);
+}
+
+// What the tensor with the elements says of the scheme.
+enum class Scheme : uint8_t {
+  kFloats,
+  kFp8,
+  kFp4,
+  kInt8,
+  kPackedIntegers,  // Of compressed-tensors.
+  kMlx,
+  kAwq,
+  kGptq,
+};
+
+absl::StatusOr<Scheme> SchemeOf(const StoredTensor& tensor,
+                                const Quantization& quantization) {
+  if (absl::EndsWith(tensor.name, "qweight")) {
+    MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementType::kI32));
+    if (quantization.qweights == QWeights::kNone) {
+      return tensor.Error(
+          "needs a quantization_config with the quant_method awq or gptq");
+    }
+    return quantization.qweights == QWeights::kAwq ? Scheme::kAwq
+                                                   : Scheme::kGptq;
   }
-  return absl::UnimplementedError(absl::StrCat(
-      key, " is ", Excerpt(value),
-      ", which is not supported. Supported: ", absl::StrJoin(valid, ", ")));
-}
-
-Shape Stacked(const MatrixShape& shape, int64_t rows, int64_t cols) {
-  if (shape.transposed) std::swap(rows, cols);
-  if (shape.stack == 0) return {rows, cols};
-  if (shape.flat) return {shape.stack * rows, cols};
-  return {shape.stack, rows, cols};
-}
-
-absl::StatusOr<Encoding> EncodingOf(const StoredTensor& tensor) {
-  const bool packed = absl::EndsWith(tensor.name, "_packed");
   switch (tensor.type) {
     case ElementType::kF64:
     case ElementType::kF32:
     case ElementType::kBF16:
     case ElementType::kF16:
-      return Encoding::kFloats;
+      return Scheme::kFloats;
     case ElementType::kF8E4M3:
-      return Encoding::kE4M3;
-    case ElementType::kU8:
+      return Scheme::kFp8;
     case ElementType::kI8:
-      return Encoding::kE2M1;
+      return quantization.has_int8 ? Scheme::kInt8 : Scheme::kFp4;
+    case ElementType::kU8:
+      return Scheme::kFp4;
+    case ElementType::kU32:
+      return Scheme::kMlx;
     case ElementType::kI32:
-      if (packed) return Encoding::kInt4;
+      if (absl::EndsWith(tensor.name, "_packed"))
+        return Scheme::kPackedIntegers;
       [[fallthrough]];
     default:
       return tensor.Error(absl::StrCat("is ", NameOf(tensor.type),
@@ -62,222 +78,335 @@ absl::StatusOr<Encoding> EncodingOf(const StoredTensor& tensor) {
   }
 }
 
-int64_t WeightsPerElement(Encoding encoding) {
-  if (encoding == Encoding::kInt4) return 8;
-  return encoding == Encoding::kE2M1 ? 2 : 1;
-}
+// Takes the tensors of one matrix, or of a stack.
+class MatrixReader {
+ public:
+  MatrixReader(const Quantization& quantization, Block& block, std::string name,
+               MatrixShape shape)
+      : quantization_(quantization),
+        block_(block),
+        name_(std::move(name)),
+        shape_(shape),
+        matrix_{.rows = shape.rows, .cols = shape.cols} {}
 
-std::string ScalesName(const Block& block, const std::string& name,
-                       std::string_view elements) {
-  if (absl::EndsWith(elements, "_blocks")) return name + "_scales";
-  if (absl::EndsWith(elements, "_packed")) return name + "_scale";
-  return block.FirstOf(
-      {{name + "_scale_inv", name + "_scale",
-        absl::StrCat(absl::StripSuffix(name, "weight"), "scale")}});
-}
-
-// moekit does not round activations as these would have it.
-void IgnoreActivationScales(Block& block, const std::string& name) {
-  const std::string_view module = absl::StripSuffix(name, "weight");
-  for (const char* leaf :
-       {"input_scale", "input_zero_point", "activation_scale"}) {
-    block.Ignore(absl::StrCat(module, leaf));
+  absl::StatusOr<Matrix> Read() {
+    MOE_ASSIGN_OR_RETURN(matrix_.elements.tensor,
+                         block_.Take(Schemes::ElementsName(block_, name_)));
+    MOE_ASSIGN_OR_RETURN(const Scheme scheme,
+                         SchemeOf(elements(), quantization_));
+    // Codes that share an element say themselves which way they lie.
+    if (scheme != Scheme::kFloats && scheme != Scheme::kFp8 &&
+        scheme != Scheme::kInt8) {
+      shape_.transposed = scheme == Scheme::kAwq || scheme == Scheme::kGptq;
+    }
+    MOE_RETURN_IF_ERROR(ReadAs(scheme));
+    if (scheme != Scheme::kFloats) IgnoreActivationScales();
+    return matrix_;
   }
-  block.Ignore(name + "_activation_scale");
-}
 
-absl::Status TakeZeroPoints(Block& block, const std::string& name,
-                            const MatrixShape& shape, Matrix& matrix) {
-  Grid& grid = matrix.zero_points.emplace();
-  MOE_ASSIGN_OR_RETURN(grid.tensor, block.Take(name + "_zero_point"));
-  grid.rows = CeilDiv(shape.rows, WeightsPerElement(Encoding::kInt4));
-  grid.cols = matrix.scales.cols;
-  MOE_RETURN_IF_ERROR(grid.tensor.ExpectType(ElementType::kI32));
-  MOE_RETURN_IF_ERROR(
-      matrix.scales.tensor.ExpectShape(Stacked(shape, shape.rows, grid.cols)));
-  return grid.tensor.ExpectShape(Stacked(shape, grid.rows, grid.cols));
+ private:
+  absl::Status ReadAs(Scheme scheme) {
+    switch (scheme) {
+      case Scheme::kFloats:
+        return Fit(matrix_.elements, shape_.rows, shape_.cols);
+      case Scheme::kFp8:
+        return ReadBytes(Encoding::kE4M3);
+      case Scheme::kInt8:
+        matrix_.packing = Packing::kSignedBytes;
+        return ReadBytes(Encoding::kIntegers);
+      case Scheme::kFp4:
+        return ReadFp4();
+      case Scheme::kPackedIntegers:
+        return ReadPackedIntegers();
+      case Scheme::kMlx:
+        return ReadMlx();
+      case Scheme::kAwq:
+        matrix_.packing = Packing::kAwq;
+        MOE_RETURN_IF_ERROR(
+            Fit(matrix_.elements, WordsFor(shape_.rows, 4), shape_.cols));
+        return ReadQuantizedGroups();
+      case Scheme::kGptq:
+        return ReadGptq();
+    }
+    return absl::InternalError("unknown scheme");
+  }
+
+  absl::Status ReadBytes(Encoding encoding) {
+    matrix_.encoding = encoding;
+    matrix_.bits = 8;
+    MOE_RETURN_IF_ERROR(Fit(matrix_.elements, shape_.rows, shape_.cols));
+    MOE_RETURN_IF_ERROR(TakeScales(ScalesName()));
+    return FitConfiguredTile();
+  }
+
+  absl::Status ReadFp4() {
+    matrix_.encoding = Encoding::kE2M1;
+    if (absl::EndsWith(elements().name, "_blocks")) {
+      Shape expected = Stacked(shape_.rows, CeilDiv(shape_.cols, kMxTile.cols));
+      matrix_.elements.rows = shape_.rows;
+      matrix_.elements.cols = expected.back() * kMxBlockBytes;
+      expected.push_back(kMxBlockBytes);
+      MOE_RETURN_IF_ERROR(elements().ExpectShape(expected));
+    } else {
+      MOE_RETURN_IF_ERROR(
+          Fit(matrix_.elements, shape_.rows, CeilDiv(shape_.cols, 2)));
+    }
+    MOE_RETURN_IF_ERROR(TakeScales(ScalesName()));
+    if (scales().type != ElementType::kF8E4M3) return FitTile(kMxTile);
+
+    MOE_RETURN_IF_ERROR(FitTile(kNvfp4Tile));
+    matrix_.whole_scale_divides = absl::EndsWith(elements().name, "_packed");
+    MOE_ASSIGN_OR_RETURN(
+        const StoredTensor whole,
+        block_.Take(name_ + (matrix_.whole_scale_divides ? "_global_scale"
+                                                         : "_scale_2")));
+    MOE_RETURN_IF_ERROR(whole.ExpectType(ElementType::kF32));
+    matrix_.whole_scale = {whole, 1, 1};
+    return HasOneForEachMatrix(whole)
+               ? absl::OkStatus()
+               : whole.ExpectShape({std::max<int64_t>(shape_.stack, 1)});
+  }
+
+  absl::Status ReadPackedIntegers() {
+    matrix_.encoding = Encoding::kIntegers;
+    MOE_RETURN_IF_ERROR(FitPackedRows({4, 8}));
+    MOE_RETURN_IF_ERROR(TakeScales(name_ + "_scale"));
+    MOE_RETURN_IF_ERROR(FitConfiguredTile());
+    block_.Ignore(name_ + "_shape");
+    if (block_.Has(name_ + "_g_idx"))
+      MOE_RETURN_IF_ERROR(TakeGroups(name_ + "_g_idx", true));
+    if (!quantization_.asymmetric && !block_.Has(name_ + "_zero_point"))
+      return absl::OkStatus();
+    return TakeZeroPoints(name_ + "_zero_point");
+  }
+
+  absl::Status ReadMlx() {
+    MOE_RETURN_IF_ERROR(FitPackedRows({2, 3, 4, 5, 6, 8}));
+    MOE_RETURN_IF_ERROR(TakeScales(Beside(name_, "scales")));
+    if (scales().type != ElementType::kF8E8M0) {
+      matrix_.encoding = Encoding::kIntegers;
+      MOE_RETURN_IF_ERROR(FitTile(StoredGroup()));
+      Grid& offsets = matrix_.offsets.emplace();
+      MOE_ASSIGN_OR_RETURN(offsets.tensor,
+                           block_.Take(Beside(name_, "biases")));
+      MOE_RETURN_IF_ERROR(offsets.tensor.ExpectType(scales().type));
+      return Fit(offsets, matrix_.scales.rows, matrix_.scales.cols);
+    }
+    if (matrix_.bits != 4 && matrix_.bits != 8)
+      return scales().Error("is U8, which needs codes of 4 or 8 bits");
+    matrix_.encoding = matrix_.bits == 4 ? Encoding::kE2M1 : Encoding::kE4M3;
+    if (matrix_.bits == 8 || !FitTile(kNvfp4Tile).ok()) return FitTile(kMxTile);
+    matrix_.scales.tensor.type = ElementType::kF8E4M3;
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadGptq() {
+    MOE_RETURN_IF_ERROR(FitPackedRows({4, 8}));
+    matrix_.zero_points_lack_one = quantization_.qweights == QWeights::kGptq;
+    MOE_RETURN_IF_ERROR(ReadQuantizedGroups());
+    const std::string groups = Beside(name_, "g_idx");
+    const bool scattered = quantization_.scattered && matrix_.scales.cols > 1;
+    if (!scattered && !block_.Has(groups)) return absl::OkStatus();
+    return TakeGroups(groups, scattered);
+  }
+
+  // What AWQ and GPTQ have in common. A module may have its own group size.
+  absl::Status ReadQuantizedGroups() {
+    matrix_.encoding = Encoding::kIntegers;
+    MOE_RETURN_IF_ERROR(TakeScales(Beside(name_, "scales")));
+    if (!FitTile(quantization_.tiles.front()).ok())
+      MOE_RETURN_IF_ERROR(FitTile(StoredGroup()));
+    return TakeZeroPoints(Beside(name_, "qzeros"));
+  }
+
+  const StoredTensor& elements() const { return matrix_.elements.tensor; }
+  const StoredTensor& scales() const { return matrix_.scales.tensor; }
+
+  Shape Stacked(int64_t rows, int64_t cols) const {
+    if (shape_.transposed) std::swap(rows, cols);
+    if (shape_.stack == 0) return {rows, cols};
+    if (shape_.flat) return {shape_.stack * rows, cols};
+    return {shape_.stack, rows, cols};
+  }
+
+  // Gives `grid` these sides, if its tensor has them.
+  absl::Status Fit(Grid& grid, int64_t rows, int64_t cols) const {
+    grid.rows = rows;
+    grid.cols = cols;
+    grid.transposed = shape_.transposed;
+    const Shape expected = Stacked(rows, cols);
+    if (expected == Shape{1, cols} && grid.tensor.shape == Shape{cols})
+      return absl::OkStatus();
+    return grid.tensor.ExpectShape(expected);
+  }
+
+  // Modules differ in their bits, so any of `valid` may be the one that fits.
+  absl::Status FitPackedRows(std::initializer_list<int> valid) {
+    const auto fit = [&](int bits) {
+      matrix_.bits = bits;
+      return Fit(matrix_.elements, shape_.rows, WordsFor(shape_.cols, bits));
+    };
+    const int usual = std::ranges::count(valid, quantization_.bits) > 0
+                          ? quantization_.bits
+                          : 4;
+    absl::Status status = fit(usual);
+    if (status.ok() ||
+        std::ranges::any_of(valid, [&](int bits) { return fit(bits).ok(); })) {
+      return absl::OkStatus();
+    }
+    return status;
+  }
+
+  std::string ScalesName() const {
+    if (absl::EndsWith(elements().name, "_blocks")) return name_ + "_scales";
+    if (absl::EndsWith(elements().name, "_packed") ||
+        block_.Has(name_ + "_scale_2"))
+      return name_ + "_scale";
+    return block_.FirstOf(
+        {{name_ + "_scale_inv", name_ + "_scale", Beside(name_, "scale")}});
+  }
+
+  absl::Status TakeScales(const std::string& name) {
+    StoredTensor& tensor = matrix_.scales.tensor;
+    MOE_ASSIGN_OR_RETURN(tensor, block_.Take(name));
+    if (IsFloat(tensor.type)) return absl::OkStatus();
+    MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementType::kU8));
+    tensor.type = ElementType::kF8E8M0;  // Bytes stand for powers of two.
+    return absl::OkStatus();
+  }
+
+  absl::Status FitTile(Tile tile) {
+    matrix_.tile =
+        shape_.transposed && tile.rows != 1 ? Tile{tile.cols, tile.rows} : tile;
+    return Fit(matrix_.scales, CeilDiv(shape_.rows, matrix_.tile.rows),
+               CeilDiv(shape_.cols, matrix_.tile.cols));
+  }
+
+  // The tile of a row that the scales divide evenly, or else the whole row.
+  Tile StoredGroup() const {
+    const int64_t groups =
+        scales().size() / std::max<int64_t>(shape_.stack * shape_.rows,
+                                            std::max<int64_t>(shape_.rows, 1));
+    const bool even =
+        groups > 0 && groups <= shape_.cols && shape_.cols % groups == 0;
+    return {1, even ? shape_.cols / groups : kWhole};
+  }
+
+  // They come in several shapes.
+  bool HasOneForEachMatrix(const StoredTensor& tensor) const {
+    return tensor.size() == std::max<int64_t>(shape_.stack, 1);
+  }
+
+  absl::Status FitConfiguredTile() {
+    for (const Tile tile : quantization_.tiles) {
+      if (FitTile(tile).ok()) return absl::OkStatus();
+    }
+    if (FitTile({kWhole, kWhole}).ok() || HasOneForEachMatrix(scales()))
+      return absl::OkStatus();
+    if (!quantization_.tiles.empty())
+      return FitTile(quantization_.tiles.front());
+    return scales().Error(
+        "needs a quantization_config, which config.json lacks");
+  }
+
+  absl::Status TakeZeroPoints(const std::string& name) {
+    Grid& grid = matrix_.zero_points.emplace();
+    MOE_ASSIGN_OR_RETURN(grid.tensor, block_.Take(name));
+    MOE_RETURN_IF_ERROR(grid.tensor.ExpectType(ElementType::kI32));
+    const int64_t groups = matrix_.scales.cols;
+    MOE_RETURN_IF_ERROR(scales().ExpectShape(Stacked(shape_.rows, groups)));
+    return Fit(grid, WordsFor(shape_.rows, matrix_.bits), groups);
+  }
+
+  absl::Status TakeGroups(const std::string& name, bool scattered) {
+    MOE_ASSIGN_OR_RETURN(const StoredTensor tensor, block_.Take(name));
+    matrix_.groups = {tensor, 1, shape_.cols};
+    matrix_.scattered = scattered;
+    MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementType::kI32));
+    return tensor.ExpectShape(shape_.stack == 0
+                                  ? Shape{shape_.cols}
+                                  : Shape{shape_.stack, shape_.cols});
+  }
+
+  // moekit does not round activations as these would have it.
+  void IgnoreActivationScales() {
+    for (const char* leaf : {"input_scale", "input_global_scale",
+                             "input_zero_point", "activation_scale"}) {
+      block_.Ignore(Beside(name_, leaf));
+    }
+    block_.Ignore(name_ + "_activation_scale");
+  }
+
+  const Quantization& quantization_;
+  Block& block_;
+  std::string name_;
+  MatrixShape shape_;
+  Matrix matrix_;
+};
+
+// The length of a row of packed codes, if another tensor gives it; else 0.
+absl::StatusOr<int64_t> RecordedCols(Block& block, const std::string& name) {
+  if (block.Has(Beside(name, "g_idx"))) {
+    MOE_ASSIGN_OR_RETURN(const StoredTensor groups,
+                         block.Take(Beside(name, "g_idx")));
+    return groups.shape.empty() ? 0 : groups.shape.back();
+  }
+  if (!block.Has(name + "_shape")) return 0;
+  MOE_ASSIGN_OR_RETURN(const StoredTensor shape, block.Take(name + "_shape"));
+  if (shape.size() != 2) return 0;
+  MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> sides, shape.Integers());
+  return sides[1];
 }
 
 }  // namespace
 
 absl::StatusOr<Schemes> Schemes::FromConfig(const Json::Value& quantization) {
   Schemes schemes;
-  if (quantization.isNull() ||
-      (quantization.isObject() && quantization.empty())) {
-    return schemes;
-  }
-  if (!quantization.isObject()) return Invalid("must be an object");
-  const Json::Value& method = quantization["quant_method"];
-  if (method.isNull() && quantization.isMember("bits")) {
-    return absl::UnimplementedError(
-        "MLX's quantised weights are not supported; use the original model");
-  }
-  MOE_RETURN_IF_ERROR(
-      CheckAmong("quant_method", method,
-                 {"fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt"}));
-  if (method == "modelopt") {
-    // Its FP8 has one scale for a matrix, which needs no tile.
-    MOE_RETURN_IF_ERROR(CheckAmong("quant_algo", quantization["quant_algo"],
-                                   {"FP8", "MIXED_PRECISION"}));
-    return schemes;
-  }
-  const Json::Value& block = quantization["weight_block_size"];
-  if (method == "compressed-tensors") {
-    MOE_RETURN_IF_ERROR(schemes.ReadCompressedTensors(quantization));
-  } else if (block.isArray() && block.size() == 2) {
-    MOE_RETURN_IF_ERROR(
-        Within("weight_block_size", schemes.AddTile(block[0], block[1])));
-  } else if (!block.isNull()) {
-    return Invalid("weight_block_size is ", Excerpt(block),
-                   ", but must be two sizes");
-  } else {
-    schemes.tiles_.push_back(method == "fp8" ? Tile{128, 128} : kMxTile);
-  }
+  MOE_ASSIGN_OR_RETURN(schemes.quantization_,
+                       Quantization::FromConfig(quantization));
   return schemes;
-}
-
-absl::Status Schemes::ReadCompressedTensors(const Json::Value& quantization) {
-  MOE_RETURN_IF_ERROR(CheckAmong(
-      "format", quantization["format"],
-      {"pack-quantized", "float-quantized", "naive-quantized",
-       "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"}));
-  if (!quantization["transform_config"].empty()) {
-    return absl::UnimplementedError("transform_config is not supported");
-  }
-  absl::Status unsupported;
-  int supported = 0;
-  int asymmetric = 0;
-  for (const Json::Value& group : quantization["config_groups"]) {
-    if (!group.isObject() || !group["weights"].isObject()) continue;
-    const Json::Value& weights = group["weights"];
-    if (weights["num_bits"] != 4 &&
-        (weights["num_bits"] != 8 || weights["type"] != "float")) {
-      unsupported = absl::UnimplementedError(
-          absl::StrCat("num_bits is ", Excerpt(weights["num_bits"]),
-                       ", but only 4-bit integers and 4-bit and 8-bit floats "
-                       "are supported"));
-      continue;
-    }
-    ++supported;
-    if (weights["symmetric"] == false) ++asymmetric;
-    const Json::Value& block = weights["block_structure"];
-    if (block.isArray()) {
-      MOE_RETURN_IF_ERROR(
-          Within("block_structure", AddTile(block[0], block[1])));
-    } else if (!weights["group_size"].isNull() && weights["group_size"] != -1) {
-      MOE_RETURN_IF_ERROR(
-          Within("group_size", AddTile(1, weights["group_size"])));
-    } else {
-      tiles_.push_back({1, kWhole});
-    }
-  }
-  asymmetric_ = supported > 0 && asymmetric == supported;
-  // Other groups may be for attention; the tensors' shapes will tell.
-  return supported > 0 ? absl::OkStatus() : unsupported;
-}
-
-absl::Status Schemes::AddTile(const Json::Value& rows,
-                              const Json::Value& cols) {
-  for (const Json::Value* side : {&rows, &cols}) {
-    if (!side->isUInt() || side->asUInt() == 0) {
-      return Invalid(Excerpt(*side), " is not a positive integer");
-    }
-  }
-  tiles_.push_back({rows.asInt64(), cols.asInt64()});
-  return absl::OkStatus();
 }
 
 std::string Schemes::ElementsName(const Block& block, const std::string& name) {
   // With its scales alone there, it is the codes that are missing.
   if (block.Has(name + "_scales")) return name + "_blocks";
-  if (block.Has(name + "_shape")) return name + "_packed";
-  return block.FirstOf({{name, name + "_packed", name + "_blocks"}});
+  if (block.Has(name + "_shape") || block.Has(name + "_global_scale"))
+    return name + "_packed";
+  if (block.Has(Beside(name, "qzeros"))) return Beside(name, "qweight");
+  return block.FirstOf(
+      {{name, name + "_packed", name + "_blocks", Beside(name, "qweight")}});
 }
 
-absl::Status Schemes::TakeScales(Block& block, const std::string& name,
-                                 const MatrixShape& shape,
-                                 Matrix& matrix) const {
-  Grid& scales = matrix.scales;
-  MOE_ASSIGN_OR_RETURN(
-      scales.tensor,
-      block.Take(ScalesName(block, name, matrix.elements.tensor.name)));
-  if (!IsFloat(scales.tensor.type)) {
-    MOE_RETURN_IF_ERROR(scales.tensor.ExpectType(ElementType::kU8));
-  }
-  scales.transposed = shape.transposed;
-  const auto fits = [&](Tile tile) {
-    matrix.tile =
-        shape.transposed && tile.rows != 1 ? Tile{tile.cols, tile.rows} : tile;
-    scales.rows = CeilDiv(shape.rows, matrix.tile.rows);
-    scales.cols = CeilDiv(shape.cols, matrix.tile.cols);
-    return scales.tensor.ExpectShape(Stacked(shape, scales.rows, scales.cols));
-  };
-  if (matrix.encoding == Encoding::kE2M1) {
-    return scales.tensor.type == ElementType::kF8E4M3
-               ? scales.tensor.Error(
-                     "is a scale of NVFP4, which is not supported")
-               : fits(kMxTile);
-  }
-  for (const Tile tile : tiles_) {
-    if (fits(tile).ok()) return absl::OkStatus();
-  }
-  // One scale for a whole matrix comes in several shapes.
-  if (fits({kWhole, kWhole}).ok() ||
-      scales.tensor.size() == std::max<int64_t>(shape.stack, 1)) {
-    return absl::OkStatus();
-  }
-  if (tiles_.empty()) {
-    return scales.tensor.Error(
-        "needs a quantization_config, which config.json lacks");
-  }
-  return fits(tiles_.front());
-}
-
-absl::StatusOr<MatrixShape> Schemes::StoredShape(
-    Block& block, const std::string& name) const {
-  MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
+absl::StatusOr<StoredTensor> Schemes::Unpacked(Block& block,
+                                               const std::string& name) const {
+  MOE_ASSIGN_OR_RETURN(StoredTensor tensor,
                        block.Take(ElementsName(block, name)));
-  MOE_ASSIGN_OR_RETURN(const Encoding encoding, EncodingOf(tensor));
-  if (tensor.shape.empty() || tensor.shape.size() > 2 || tensor.size() == 0) {
-    return tensor.Error(absl::StrCat("has shape ", ShapeText(tensor.shape),
-                                     ", but must be a matrix"));
+  MOE_ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(tensor, quantization_));
+  // The sides of an empty tensor may be of any size.
+  if (tensor.shape.size() < 2 || tensor.bytes == 0) return tensor;
+  int64_t& rows = tensor.shape.end()[-2];
+  int64_t& cols = tensor.shape.back();
+  if (scheme == Scheme::kAwq || scheme == Scheme::kGptq) std::swap(rows, cols);
+  if (scheme == Scheme::kAwq) {
+    rows *= kWordBits / 4;
+  } else if (scheme == Scheme::kFp4) {
+    cols *= 2;
+  } else if (scheme == Scheme::kPackedIntegers || scheme == Scheme::kMlx ||
+             scheme == Scheme::kGptq) {
+    MOE_ASSIGN_OR_RETURN(const int64_t recorded, RecordedCols(block, name));
+    const std::string full_name = block.FullName(name);
+    const int bits =
+        quantization_.BitsOf(absl::StripSuffix(full_name, ".weight"));
+    cols = recorded > 0 && recorded <= cols * kWordBits
+               ? recorded
+               : cols * kWordBits / bits;
   }
-  return MatrixShape{tensor.size() / tensor.shape.back(),
-                     tensor.shape.back() * WeightsPerElement(encoding)};
+  return tensor;
 }
 
 absl::StatusOr<Matrix> Schemes::Take(Block& block, const std::string& name,
                                      MatrixShape shape) const {
-  Matrix matrix{.rows = shape.rows, .cols = shape.cols};
-  Grid& elements = matrix.elements;
-  MOE_ASSIGN_OR_RETURN(elements.tensor, block.Take(ElementsName(block, name)));
-  MOE_ASSIGN_OR_RETURN(matrix.encoding, EncodingOf(elements.tensor));
-  const int64_t per_element = WeightsPerElement(matrix.encoding);
-  // Nibbles are always packed along the inputs.
-  if (per_element > 1) shape.transposed = false;
-  elements.rows = shape.rows;
-  elements.cols = CeilDiv(shape.cols, per_element);
-  elements.transposed = shape.transposed;
-  Shape expected = Stacked(shape, elements.rows, elements.cols);
-  if (absl::EndsWith(elements.tensor.name, "_blocks")) {
-    expected.back() = CeilDiv(shape.cols, kMxTile.cols);
-    elements.cols = expected.back() * kMxBlockBytes;
-    expected.push_back(kMxBlockBytes);
-  }
-  if (expected != Shape{1, elements.tensor.size()} ||
-      elements.tensor.shape.size() != 1) {
-    MOE_RETURN_IF_ERROR(elements.tensor.ExpectShape(expected));
-  }
-  if (matrix.encoding == Encoding::kFloats) return matrix;
-
-  MOE_RETURN_IF_ERROR(TakeScales(block, name, shape, matrix));
-  IgnoreActivationScales(block, name);
-  block.Ignore(name + "_shape");
-  if (matrix.encoding == Encoding::kInt4 &&
-      (asymmetric_ || block.Has(name + "_zero_point"))) {
-    MOE_RETURN_IF_ERROR(TakeZeroPoints(block, name, shape, matrix));
-  }
-  return matrix;
+  return MatrixReader(quantization_, block, name, shape).Read();
 }
 
 }  // namespace moe::pretrained

@@ -1,18 +1,18 @@
 // Finds a matrix's tensors in a block, in whichever way it is quantised. The
 // tensors decide the scheme, matrix by matrix, since checkpoints mix them;
-// `quantization_config` gives the sizes of the tiles.
+// `quantization_config` gives what they leave open.
 
 #ifndef MOE_PRETRAINED_SCHEMES_H_
 #define MOE_PRETRAINED_SCHEMES_H_
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "json/value.h"
 #include "moe/pretrained/block.h"
 #include "moe/pretrained/matrix.h"
+#include "moe/pretrained/quantization.h"
 
 namespace moe::pretrained {
 
@@ -33,22 +33,17 @@ class Schemes {
   // The name of the tensor with the floats or codes of the matrix `name`.
   static std::string ElementsName(const Block& block, const std::string& name);
 
-  // For a single matrix whose shape nothing else gives. A vector is one row.
-  absl::StatusOr<MatrixShape> StoredShape(Block& block,
-                                          const std::string& name) const;
+  // That tensor, with the shape that its weights have once they are unpacked.
+  // It is for sizes that nothing else gives, and is not for reading.
+  absl::StatusOr<StoredTensor> Unpacked(Block& block,
+                                        const std::string& name) const;
 
   // The first of a stack.
   absl::StatusOr<Matrix> Take(Block& block, const std::string& name,
                               MatrixShape shape) const;
 
  private:
-  absl::Status ReadCompressedTensors(const Json::Value& quantization);
-  absl::Status AddTile(const Json::Value& rows, const Json::Value& cols);
-  absl::Status TakeScales(Block& block, const std::string& name,
-                          const MatrixShape& shape, Matrix& matrix) const;
-
-  std::vector<Tile> tiles_;
-  bool asymmetric_ = false;
+  Quantization quantization_;
 };
 
 }  // namespace moe::pretrained

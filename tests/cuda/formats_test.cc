@@ -9,6 +9,7 @@
 
 #include "backends/cuda/kernels/dequantize.h"
 #include "moe/device/transfer.h"
+#include "moe/formats/affine_layout.h"
 #include "moe/formats/block_layout.h"
 #include "tests/cuda/device_values.h"
 #include "tests/kit/matchers.h"
@@ -22,18 +23,35 @@ namespace {
 constexpr int64_t kCols = 512 + 192;
 constexpr int64_t kRows = 16;
 
-// Every code and table at random, and scales that are powers of two.
-template <typename Layout>
-void ExpectExactDecoding(const std::string& name) {
+// What the GPU makes of rows of `format` with these words.
+std::vector<float> DecodedOnGpu(const Format& format,
+                                const std::vector<uint32_t>& words) {
   const auto backend = NewBackend({.type = "cuda"}).value();
   Context host(1);
   Context& context = host.On(backend->OpenDevice().value());
-  const Format format = Format::FromName(name).value();
   ParameterSet parameters;
   Parameter& matrix = *parameters.Add(backend->NewMatrix(
-      {.name = name, .shape = {1, kRows, kCols}, .format = format}));
+      {.name = "matrix", .shape = {1, kRows, kCols}, .format = format}));
   parameters.PlaceOn(context.device());
 
+  EXPECT_OK(matrix.WriteEncoded(host, [&](RowRange range, uint32_t* to, int) {
+    const int64_t row_words = format.RowWords(kCols);
+    std::copy_n(&words[range.first * row_words], range.count * row_words, to);
+    return absl::OkStatus();
+  }));
+  std::vector<float> got(kRows * kCols);
+  cuda::WithFloats(context, Plan::Dense(1, context.scratch()),
+                   cuda::GpuMatrix::Of(matrix),
+                   [&](const Plan&, ConstTensor weights) {
+                     CopyTensor(context, weights, {got.data(), kRows, kCols});
+                   });
+  return got;
+}
+
+// Every code and table at random, and scales that are powers of two.
+template <typename Layout>
+void ExpectExactDecoding(const std::string& name) {
+  const Format format = Format::FromName(name).value();
   std::vector<uint32_t> words(kRows * format.RowWords(kCols));
   for (size_t i = 0; i < words.size(); ++i) words[i] = RandomKey(1).Bits(i);
   std::vector<float> expected(kRows * kCols);
@@ -49,17 +67,7 @@ void ExpectExactDecoding(const std::string& name) {
       DecodeRun<Layout, 1>({}, {header, side, codes}, i, &expected[first + i]);
     next += geometry.Words(count);
   }
-  ASSERT_OK(matrix.WriteEncoded(host, [&](RowRange range, uint32_t* to, int) {
-    const int64_t row_words = format.RowWords(kCols);
-    std::copy_n(&words[range.first * row_words], range.count * row_words, to);
-    return absl::OkStatus();
-  }));
-  std::vector<float> got(expected.size());
-  cuda::WithFloats(context, Plan::Dense(1, context.scratch()),
-                   cuda::GpuMatrix::Of(matrix),
-                   [&](const Plan&, ConstTensor weights) {
-                     CopyTensor(context, weights, {got.data(), kRows, kCols});
-                   });
+  const std::vector<float> got = DecodedOnGpu(format, words);
   for (size_t i = 0; i < got.size(); ++i) {
     ASSERT_TRUE(got[i] == expected[i] ||
                 (std::isnan(got[i]) && std::isnan(expected[i])))
@@ -76,6 +84,30 @@ TEST(Formats, DecodeEveryCodeExactly) {
   ExpectExactDecoding<Int4GroupedLayout>("int4_grouped");
 }
 
+TEST(Formats, DecodeAffineCodesAndNvfp4ToTheNearestBFloat16) {
+  std::vector<Format> formats = {Format::FromName("nvfp4").value()};
+  for (const NamedAffineLayout& named : kAffineFormats) {
+    formats.push_back(named.layout.ToFormat().value());
+    formats.back().scale_group = 40;  // Its codes may end within a word.
+  }
+  const std::vector<float> values = NormalValues(kRows * kCols, 2);
+  for (const Format& format : formats) {
+    const int64_t row_words = format.RowWords(kCols);
+    std::vector<uint32_t> words(kRows * row_words);
+    format.EncodeRows(values, kCols, words.data());
+    const std::vector<float> got = DecodedOnGpu(format, words);
+    std::vector<float> expected(kCols);
+    for (int64_t row = 0; row < kRows; ++row) {
+      format.Decode(&words[row * row_words], expected);
+      for (int64_t col = 0; col < kCols; ++col) {
+        ASSERT_NEAR(got[row * kCols + col], expected[col],
+                    0x1p-8 * std::abs(expected[col]))
+            << format.name() << ": row " << row << ", column " << col;
+      }
+    }
+  }
+}
+
 MoELayer NewLayer(const std::string& format, const char* sizes) {
   LayerConfig config =
       ConfigWith(R"({"router": {"top_k": 2}, "backend": {"type": "cuda"}})",
@@ -87,7 +119,8 @@ MoELayer NewLayer(const std::string& format, const char* sizes) {
 
 // Each warp gets several strips, and the last a part of one.
 TEST(Formats, MultiplyRowsOfSeveralBlocks) {
-  for (const char* format : {"int8", "int4", "mxfp4", "fp8", "int4_grouped"}) {
+  for (const char* format : {"int8", "int4", "mxfp4", "fp8", "int4_grouped",
+                             "nvfp4", "int4_zero_point", "affine3_f16"}) {
     EXPECT_OK(MatchesReference(
         NewLayer(format,
                  R"({"d_model": 1212, "experts": {"count": 2, "hidden": 8}})"),

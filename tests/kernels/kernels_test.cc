@@ -236,6 +236,11 @@ void CheckRounding(const std::string& target) {
                                          {"mxfp4", 0.12, 4.25},
                                          {"fp8", 0.027, 8.25},
                                          {"int4_grouped", 0.125, 4.25},
+                                         {"int4_zero_point", 0.105, 4.25},
+                                         {"int8_zero_point", 0.0065, 8.25},
+                                         {"affine3", 0.23, 3.25},
+                                         {"affine6_f16", 0.026, 6.25},
+                                         {"nvfp4", 0.1, 4.625},
                                          {"q8_0", 0.006, 8.5},
                                          {"q6_k", 0.02, 6.59},
                                          {"q5_k", 0.04, 5.5},
@@ -335,6 +340,9 @@ void CheckTarget(const std::string& target) {
   CheckFormat(Named("fp8", 24), 9, 100, target + " fp8 in groups of 24");
   CheckFormat(Named("int4_grouped", 32), 9, 100,
               target + " int4_grouped in groups of 32");
+  CheckFormat(Named("affine5", 24), 9, 100,
+              target + " affine5 in groups of 24");
+  CheckWeightsAreExact(Named("nvfp4"), target + " nvfp4");
   CheckWeightsAreExact(Named("mxfp4"), target + " mxfp4");
   CheckWeightsAreExact(Named("mxfp4_gguf"), target + " mxfp4_gguf");
   CheckWeightsAreExact(Named("fp8"), target + " fp8");

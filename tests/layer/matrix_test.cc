@@ -260,7 +260,7 @@ TEST(Shapes, AnyNumberOfExpertsMatchesTheModel) {
 TEST(Shapes, EveryScaleGroupMatchesTheModel) {
   LayerConfig config = Small(R"({"d_model": 150})");
   OnEachVariant([&](std::string_view target) {
-    for (const char* format : {"fp8", "int4_grouped"}) {
+    for (const char* format : {"fp8", "int4_grouped", "affine3"}) {
       for (const int scale_group : {8, 24, 32, 64}) {
         SetFormat(config, format);
         config.experts.weights.scale_group = scale_group;

@@ -312,7 +312,8 @@ class Model {
 bool RoundsActivationsToBytes(const Format& format) {
   const std::string_view name = format.name();
   return format.quantized() && name != "fp8" && name != "int4_grouped" &&
-         name != "int2";
+         name != "int2" && name != "nvfp4" && !name.starts_with("affine") &&
+         !name.ends_with("_zero_point");
 }
 
 // Relative to the largest value. The model has the stored weights, so only the

@@ -95,7 +95,6 @@ TEST(Configs, AnUnknownValueIsNamed) {
        "the family inkling is not supported"},
       {"model_type", R"("muse_spark")", "normalises the output of each expert"},
       {"has_post_expert_norm", "true", "has_post_expert_norm is true"},
-      {"quantization_config", R"({"group_size": 64, "bits": 4})", "MLX"},
       {"model_type", "null", "has no model_type"},
       {"hidden_act", R"("gelu")", "hidden_act: unknown activation \"gelu\""},
       {"scoring_func", R"("softmax")",
@@ -113,11 +112,6 @@ TEST(Configs, AnUnknownValueIsNamed) {
       {"hidden_size", "25", "has shape [8, 24], but must be [8, 25]"},
       {"n_shared_experts", "0",
        "shared_experts.down_proj.weight\" is in the MoE block"},
-      {"quantization_config", R"({"quant_method": "awq"})",
-       "quant_method is \"awq\""},
-      {"quantization_config",
-       R"({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"})",
-       "format is \"nvfp4-pack-quantized\""},
   };
   for (const auto& [key, value, message] : cases) {
     EXPECT_REFUSED(LoadWith("deepseek_v3", key, value), message);

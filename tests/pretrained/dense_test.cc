@@ -31,8 +31,12 @@ std::vector<float> FloatsOf(const StoredDense& dense) {
 }
 
 TEST(Dense, HasTheFormatAndValuesThatALayerGivesIt) {
-  for (const char* name : {"deepseek_v3", "deepseek_v3-fp8", "deepseek_v3-int4",
-                           "qwen3_moe-int4_asymmetric"}) {
+  for (const char* name :
+       {"deepseek_v3", "deepseek_v3-fp8", "deepseek_v3-int4",
+        "qwen3_moe-int4_asymmetric", "qwen3_moe-int8_asymmetric",
+        "qwen3_moe-int8_rows", "qwen3_moe-awq", "qwen3_moe-gptq",
+        "qwen3_moe-gptq_v2_int8", "qwen3_moe-gptq_desc_act", "qwen3_moe-nvfp4",
+        "qwen3_moe-nvfp4_modelopt"}) {
     SCOPED_TRACE(name);
     MoELayer layer = Load(CasePath(name)).value();
     const Parameter& all = **layer.parameters().Find("experts.down");
@@ -52,6 +56,19 @@ TEST(Dense, HasTheFormatAndValuesThatALayerGivesIt) {
     ASSERT_OK(dense.weight.CopyTo(context, linear.weight()));
     EXPECT_EQ(linear.weight().ToFloats(), expected);
   }
+}
+
+// Its shapes would also suit other bits, with another number of inputs.
+TEST(Dense, HasTheBitsThatMlxGivesItsModule) {
+  const fs::path folder = CasePath("deepseek_v3-mlx_mixed");
+  const StoredDense down =
+      DenseOf(folder, "model.layers.1.mlp.shared_experts.down_proj").value();
+  EXPECT_EQ(down.format().name(), "affine2");
+  EXPECT_EQ(FloatsOf(down), Load(folder)
+                                ->parameters()
+                                .Find("shared_experts.down")
+                                .value()
+                                ->ToFloats());
 }
 
 TEST(Dense, NamesItsTensorsAndRefusesOthersButABias) {

@@ -155,12 +155,14 @@ TEST(Tensors, NoneGoesUnchecked) {
   for (const char* name :
        {"deepseek_v3", "gpt_oss", "gemma4", "granitemoeshared", "qwen2_moe",
         "dbrx", "deepseek_v4_hash", "deepseek_v3-fp8", "gpt_oss-mxfp4",
-        "qwen3_moe-int4_asymmetric"}) {
+        "qwen3_moe-int4_asymmetric", "qwen3_moe-awq", "qwen3_moe-gptq_desc_act",
+        "qwen3_moe-nvfp4", "qwen3_moe-nvfp4_modelopt", "qwen2_moe-mlx_f16"}) {
     const Model whole(name);
     for (const auto& [key, tensor] : whole.tensors) {
-      // One expert stands for all, and nothing needs a weight_shape.
+      // One expert stands for all, and nothing needs a weight_shape or the
+      // activations' scales.
       const size_t expert = key.find("experts.");
-      if (key.ends_with("_shape") ||
+      if (key.ends_with("_shape") || absl::StrContains(key, ".input_") ||
           (expert != std::string::npos && key[expert + 8] >= '1' &&
            key[expert + 8] <= '9'))
         continue;
@@ -183,14 +185,6 @@ TEST(Tensors, MayHaveTheNamesThatTransformersUsesInMemory) {
   model.tensors = model.Renamed("block_sparse_moe", "mlp");
   model.tensors = model.Renamed("mlp.e_score", "mlp.gate.e_score");
   model.ExpectUnchanged(model.Save());
-}
-
-TEST(Tensors, Nvfp4IsRefusedByNameWhateverTheConfigCallsIt) {
-  Model model("deepseek_v4-fp4");
-  for (auto& [name, tensor] : model.tensors) {
-    if (name.ends_with(".scale")) tensor.type = ElementType::kF8E4M3;
-  }
-  EXPECT_REFUSED(Load(model.Save()), "NVFP4");
 }
 
 TEST(Tensors, MixedTypesAreWidenedNotRounded) {

@@ -111,8 +111,8 @@ INSTANTIATE_TEST_SUITE_P(Cases, Golden,
 
 TEST(OwnCases, CoverEveryFamily) {
   // These are other names for families that have a case.
-  std::set<std::string> covered = {"bailing_moe", "kimi_k2", "minimax_text_01",
-                                   "step3p7"};
+  std::set<std::string> covered = {"bailing_moe", "deepseek_v41", "kimi_k2",
+                                   "minimax_text_01", "step3p7"};
   for (const std::string& name : CaseNames(kOwnCases)) {
     covered.insert(
         OpenModel(fs::path(kOwnCases) / name).value()->Description());
@@ -131,7 +131,19 @@ TEST(OwnCases, KeepTheFormatThatTheyAreStoredIn) {
       {"mixtral-fp8_rows", "fp8"},
       {"qwen3_vl_moe-fp8_transposed", "fp8"},
       {"deepseek_v3-int4", "int4_grouped"},
-      {"qwen3_moe-int4_asymmetric", "f32"}};
+      {"qwen3_moe-int4_asymmetric", "int4_zero_point"},
+      {"qwen3_moe-int8_asymmetric", "int8_zero_point"},
+      {"qwen3_moe-int8_rows", "int8_zero_point"},
+      {"qwen3_moe-awq", "int4_zero_point"},
+      {"qwen3_moe-gptq", "int4_zero_point"},
+      {"qwen3_moe-gptq_v2_int8", "int8_zero_point"},
+      {"qwen3_moe-gptq_desc_act", "f32"},
+      {"qwen3_moe-nvfp4", "nvfp4"},
+      {"qwen3_moe-nvfp4_modelopt", "nvfp4"},
+      {"deepseek_v3-mlx_mixed", "affine3"},
+      {"qwen2_moe-mlx_f16", "affine4_f16"},
+      {"gpt_oss-mlx_mxfp4", "mxfp4"},
+      {"nemotron_h-mlx_nvfp4", "nvfp4"}};
   for (const auto& [name, format] : cases) {
     const auto model = OpenModel(fs::path(kOwnCases) / name).value();
     EXPECT_EQ(model->Layer(1).value().config.experts.weights.name(), format)

@@ -12,7 +12,9 @@
 #include "backends/cuda/kernels/strip_readers.h"
 #include "backends/cuda/kernels/vectors.h"
 #include "cuda_fp16.h"
+#include "moe/formats/affine_layout.h"
 #include "moe/formats/block_layout.h"
+#include "moe/formats/nvfp4_layout.h"
 
 namespace moe::cuda {
 
@@ -103,12 +105,21 @@ struct Fp8ByShifts : OneScale {
   }
 };
 
+// For a reader that decodes to floats, which are then rounded to bf16.
+template <typename Reader>
+struct RoundingReader {
+  static constexpr DType kProductType = DType::kBF16;
+
+  __device__ static uint4 LoadPacked(const MatrixView& matrix,
+                                     const uint32_t* row, int col) {
+    return Pack(Reader::Load(matrix, row, col));
+  }
+};
+
 // For a format whose block is a scale and then any number of whole vectors. A
 // word holds `kRun` weights, and is the format's granule.
 template <typename Layout, int kRun>
-struct GroupReader {
-  static constexpr DType kProductType = DType::kBF16;
-
+struct GroupReader : RoundingReader<GroupReader<Layout, kRun>> {
   __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
                                 int col) {
     const auto length = static_cast<unsigned>(matrix.geometry.block_weights);
@@ -125,9 +136,35 @@ struct GroupReader {
     }
     return v;
   }
-  __device__ static uint4 LoadPacked(const MatrixView& matrix,
-                                     const uint32_t* row, int col) {
-    return Pack(Load(matrix, row, col));
+};
+
+static_assert(AffineLayout::kRun == kVector && Nvfp4Layout::kRun == kVector);
+
+struct AffineReader : RoundingReader<AffineReader> {
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    const auto length = static_cast<unsigned>(matrix.geometry.block_weights);
+    const unsigned index = static_cast<unsigned>(col) / length;
+    const uint32_t* block = row + index * matrix.block_words;
+    Vector v;
+    matrix.affine.DecodeRun({block, nullptr, block + 1}, col - index * length,
+                            v.values);
+    return v;
+  }
+};
+
+struct Nvfp4Reader : RoundingReader<Nvfp4Reader> {
+  __device__ static Vector Load(const MatrixView& matrix, const uint32_t* row,
+                                int col) {
+    constexpr BlockGeometry kGeometry = Nvfp4Layout::kGeometry;
+    constexpr unsigned kLength = kGeometry.block_weights;
+    const unsigned index = static_cast<unsigned>(col) / kLength;
+    const unsigned left = matrix.coded_cols - index * kLength;
+    Vector v;
+    Nvfp4Layout::DecodeRun(PartsOf(kGeometry, left < kLength ? left : kLength,
+                                   row + index * matrix.block_words),
+                           col - index * kLength, v.values);
+    return v;
   }
 };
 
@@ -153,6 +190,10 @@ void WithReader(Encoding encoding, const Body& body) {
       return body(GroupReader<Fp8ByShifts, 4>());
     case Encoding::kInt4Grouped:
       return body(GroupReader<Int4GroupedLayout, kVector>());
+    case Encoding::kNvfp4:
+      return body(Nvfp4Reader());
+    case Encoding::kAffine:
+      return body(AffineReader());
     case Encoding::kF32:
     case Encoding::kBF16:
     case Encoding::kF16:

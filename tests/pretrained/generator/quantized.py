@@ -13,8 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import awq_gptq
+import mlx_modes
 import torch
 from checkpoints import write_json
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.compressors.pack_quantized.base import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from safetensors.torch import load_file, save_file
@@ -69,9 +72,36 @@ def deepseek_v4_fp4(name: str, values: Tensor) -> tuple[dict[str, Tensor], Tenso
     return {name: codes, name.replace("weight", "scale"): scales}, dequantize(codes, scales)
 
 
-def int4_weights(symmetric: bool) -> dict[str, Any]:
+def nvfp4(modelopt: bool) -> Scheme:
+    """ModelOpt multiplies by a matrix's second scale, and compressed-tensors divides."""
+
+    def scheme(name: str, values: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        rows, cols = values.shape
+        codes = torch.randint(256, (rows, cols // 2), dtype=torch.uint8)
+        scales = (448 * torch.rand(rows, cols // 16) ** 4).to(torch.float8_e4m3fn)
+        whole = values.float().abs().max() / (6 * 448)
+        stored = {f"{name}_scale": scales}
+        if modelopt:
+            stored |= {name: codes, f"{name}_scale_2": whole}
+            stored[name.replace("weight", "input_scale")] = torch.tensor(0.01)
+        else:
+            stored |= {f"{name}_packed": codes, f"{name}_global_scale": 1 / whole.reshape(1)}
+            stored[name.replace("weight", "input_global_scale")] = torch.tensor([100.0])
+        unpacked = unpack_fp4_from_uint8(codes, rows, cols, dtype=torch.float32)
+        return stored, unpacked * (scales.float() * whole).repeat_interleave(16, 1)
+
+    return scheme
+
+
+def int8_rows(name: str, values: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    scales = values.abs().amax(-1, keepdim=True) / 127.5
+    codes = (values.float() / scales).round().clamp(-128, 127).to(torch.int8)
+    return {name: codes, f"{name}_scale": scales}, codes * scales.float()
+
+
+def int_weights(symmetric: bool, bits: int = 4) -> dict[str, Any]:
     return {
-        "num_bits": 4,
+        "num_bits": bits,
         "type": "int",
         "strategy": "group",
         "group_size": 32,
@@ -79,15 +109,15 @@ def int4_weights(symmetric: bool) -> dict[str, Any]:
     }
 
 
-def int4(symmetric: bool) -> Scheme:
+def integers(symmetric: bool, bits: int = 4) -> Scheme:
     config = QuantizationScheme(
-        targets=["Linear"], weights=QuantizationArgs(**int4_weights(symmetric))
+        targets=["Linear"], weights=QuantizationArgs(**int_weights(symmetric, bits))
     )
 
     def scheme(name: str, values: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         if "shared" in name:
             return {name: values}, values
-        scales = values.unflatten(1, (-1, 32)).abs().amax(-1) / 7.5
+        scales = values.unflatten(1, (-1, 32)).abs().amax(-1) / (2 ** (bits - 1) - 0.5)
         zeros = torch.randint(-2, 3, scales.shape, dtype=torch.int8) * (not symmetric)
         state = {"weight": values, "weight_scale": scales, "weight_zero_point": zeros}
         packed = PackedQuantizationCompressor.compress(state, config)
@@ -115,23 +145,27 @@ class Quantized:
     config: dict[str, Any]
     changes: dict[str, Any] = field(default_factory=dict)
     """To the sizes that the quantised cases share."""
+    matrices: str = r"(_proj|\.w[123])(\.weight)?$"
+    arrange: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+    """Gives the tensors the publisher's names."""
 
     def apply(self, case: Path, full: Path) -> None:
         """Quantises the experts in `case`, and puts their dequantised values in `full`."""
         stored, model = {}, load_file(full / "model.safetensors")
         for name, values in load_file(case / "model.safetensors").items():
-            if re.search(r"(_proj|\.w[123])(\.weight)?$", name):
+            if re.search(self.matrices, name):
                 tensors, model[name] = self.scheme(name, values)
                 stored |= {key: tensor.contiguous() for key, tensor in tensors.items()}
             else:
                 stored[name] = values
-        save_file(stored, case / "model.safetensors")
+        save_file(self.arrange(stored), case / "model.safetensors")
         save_file({key: t.clone() for key, t in model.items()}, full / "model.safetensors")
         config = json.loads((case / "config.json").read_text())
         write_json(case / "config.json", config | {"quantization_config": self.config})
 
 
 FP8_ROWS = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 QUANTIZED = {
     "fp8": Quantized("deepseek_v3", fp8(16, 32, "$_scale_inv"), fp8_config([16, 32])),
     "fp8_transposed": Quantized("qwen3_vl_moe", fp8(32, 32, "$_scale_inv"), fp8_config([32, 32])),
@@ -143,9 +177,35 @@ QUANTIZED = {
     # The gradient jumps at the clamp, so no pre-activation may lie within rounding of it.
     "mxfp4": Quantized("gpt_oss", gpt_oss_fp4, {"quant_method": "mxfp4"}, {"clamp": 6.3}),
     "int4": Quantized(
-        "deepseek_v3", int4(True), compressed_config("pack-quantized", int4_weights(True))
+        "deepseek_v3", integers(True), compressed_config("pack-quantized", int_weights(True))
     ),
     "int4_asymmetric": Quantized(
-        "qwen3_moe", int4(False), compressed_config("pack-quantized", int4_weights(False))
+        "qwen3_moe", integers(False), compressed_config("pack-quantized", int_weights(False))
     ),
+    "int8_asymmetric": Quantized(
+        "qwen3_moe", integers(False, 8), compressed_config("pack-quantized", int_weights(False, 8))
+    ),
+    "int8_rows": Quantized(
+        "qwen3_moe", int8_rows, compressed_config("int-quantized", FP8_ROWS | {"type": "int"})
+    ),
+    "nvfp4_modelopt": Quantized(
+        "qwen3_moe", nvfp4(True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    ),
+    "nvfp4": Quantized("qwen3_moe", nvfp4(False), compressed_config("nvfp4-pack-quantized", NVFP4)),
+    "awq": Quantized("qwen3_moe", awq_gptq.awq, awq_gptq.AWQ),
+    **{
+        label: Quantized("qwen3_moe", awq_gptq.gptq(config), config)
+        for label, config in awq_gptq.GPTQ.items()
+    },
+    **{
+        label: Quantized(
+            recipe.family,
+            recipe.scheme,
+            recipe.config,
+            {"clamp": 6.3} if recipe.family == "gpt_oss" else {},
+            recipe.matrices,
+            mlx_modes.arrange,
+        )
+        for label, recipe in mlx_modes.RECIPES.items()
+    },
 }
