@@ -35,7 +35,7 @@ void ExpectRightBothWays(const MoELayer& layer) {
 }
 
 TEST(Tour, OfTheFormats) {
-  for (const std::string& format : Format::Names())
+  for (const std::string& format : DistinctFormats())
     ExpectRightBothWays(NewLayer(format));
 }
 

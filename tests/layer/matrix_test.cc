@@ -101,7 +101,7 @@ TEST_P(Matrix, MatchesTheModelInEveryFormatOnEveryTarget) {
   Sample training = Sample::Random(11, config.d_model, 1);
   training.mode = Mode::kTraining;
   OnEachVariant([&](std::string_view target) {
-    for (const std::string& format : Format::Names()) {
+    for (const std::string& format : DistinctFormats()) {
       SetFormat(config, format);
       EXPECT_OK(Check(config, inference)) << target;
       EXPECT_OK(Check(config, training)) << target;
@@ -189,7 +189,7 @@ TEST(Options, EachConforms) {
 TEST(Shapes, RandomOnesMatchTheModel) {
   const std::vector<std::string> routers = Names<Router>();
   const std::vector<std::string> experts = Names<Expert>();
-  const std::vector<std::string> formats = Format::Names();
+  const std::vector<std::string> formats = DistinctFormats();
   uint64_t draws = 0;
   const auto below = [&](size_t limit) -> int64_t {
     return RandomKey(1).Bits(draws++) % limit;
@@ -233,7 +233,7 @@ TEST(Shapes, ThoseThatCrossTheKernelsBlocksMatchTheModel) {
     config.experts.count = shape.experts;
     config.router.top_k = shape.top_k;
     config.router.options["normalize"] = false;
-    for (const std::string& format : Format::Names()) {
+    for (const std::string& format : DistinctFormats()) {
       SetFormat(config, format);
       EXPECT_OK(Check(config, Sample::Random(shape.tokens, shape.d_model), 2));
     }

@@ -309,11 +309,14 @@ class Model {
   std::map<std::string, ParameterSpec> specs_;
 };
 
+bool IsAffine(std::string_view format) {
+  return format.starts_with("affine") || format.ends_with("_zero_point");
+}
+
 bool RoundsActivationsToBytes(const Format& format) {
   const std::string_view name = format.name();
   return format.quantized() && name != "fp8" && name != "int4_grouped" &&
-         name != "int2" && name != "nvfp4" && !name.starts_with("affine") &&
-         !name.ends_with("_zero_point");
+         name != "int2" && name != "nvfp4" && !IsAffine(name);
 }
 
 // Relative to the largest value. The model has the stored weights, so only the
@@ -389,6 +392,14 @@ absl::Status MatchesReference(const MoELayer& layer, const Sample& sample,
         }));
   }
   return absl::OkStatus();
+}
+
+std::vector<std::string> DistinctFormats() {
+  std::vector<std::string> names = Format::Names();
+  std::erase_if(names, [](const std::string& name) {
+    return IsAffine(name) && name != "int4_zero_point" && name != "affine3_f16";
+  });
+  return names;
 }
 
 }  // namespace moe::kit

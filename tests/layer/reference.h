@@ -9,6 +9,9 @@
 #ifndef TESTS_LAYER_REFERENCE_H_
 #define TESTS_LAYER_REFERENCE_H_
 
+#include <string>
+#include <vector>
+
 #include "absl/status/status.h"
 #include "moe/layer/layer.h"
 #include "tests/kit/trial.h"
@@ -20,6 +23,10 @@ namespace moe::kit {
 // tolerance follows from the formats of the weights and of the input.
 absl::Status MatchesReference(const MoELayer& layer, const Sample& sample,
                               int threads = 1);
+
+// For slow tests: every format, but only two of the many that share the affine
+// kernel. tests/kernels checks each of those.
+std::vector<std::string> DistinctFormats();
 
 }  // namespace moe::kit
 
