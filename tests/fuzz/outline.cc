@@ -75,11 +75,12 @@ std::string Outline(const fs::path& file, std::string_view name) {
   for (const auto& [key, value] : reader.metadata())
     absl::StrAppend(&outline, "# ", key, " ", value, "\n");
   for (const auto& [key, tensor] : files::ReadTensors(file)) {
-    // A row of a hash router's table must not repeat an expert.
-    const int64_t count =
-        tensor.type == ElementType::kI64 && tensor.shape.size() == 2
-            ? tensor.shape[1]
-            : 1;
+    // A row of a hash router's table must not repeat an expert, and GPTQ's
+    // groups must rise.
+    const bool whole_row =
+        (tensor.type == ElementType::kI64 && tensor.shape.size() == 2) ||
+        key.ends_with(".g_idx");
+    const int64_t count = whole_row ? tensor.shape.back() : 1;
     const std::string element = (tensor.bytes + std::string(8, '\0'))
                                     .substr(0, count * SizeOf(tensor.type));
     absl::StrAppend(&outline, key, " ", NameOf(tensor.type), " ",
