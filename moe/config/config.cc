@@ -23,7 +23,7 @@ Format ReadFormat(Options& options, const Format& fallback) {
   Format format = ReadFormatName(options, "weights", fallback, "weight format");
   format.scale_group = static_cast<int>(
       options.Int("scale_group", fallback.scale_group,
-                  "weights that share a scale in fp8 and int4_grouped",
+                  "weights that share a scale, if the format lets you choose",
                   {Format::kScaleGroupMultiple, Format::kLargestScaleGroup}));
   if (format.scale_group % Format::kScaleGroupMultiple != 0) {
     options.Refuse("scale_group", absl::StrCat("must be a multiple of ",
