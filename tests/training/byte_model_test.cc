@@ -144,8 +144,9 @@ TEST(Comparison, MeasuresLossSpreadExpertsAndNodes) {
   const std::vector<double>& losses = free.held_out_losses;
   ASSERT_EQ(losses.size(), 2);
   EXPECT_NE(losses[0], losses[1]);
-  EXPECT_DOUBLE_EQ(free.MeanLoss(), *free.curve.back().held_out_loss);
-  EXPECT_NEAR(*free.LossSpread(),
+  EXPECT_DOUBLE_EQ(free.Loss().mean,
+                   Estimate::Of(free.curve.back().held_out_losses).mean);
+  EXPECT_NEAR(*free.Loss().spread,
               std::abs(losses[0] - losses[1]) / std::sqrt(2), 1e-12);
   EXPECT_EQ(free.figures.experts_per_token, 4);
   EXPECT_GT(free.figures.nodes_per_token, 2.3);
@@ -165,6 +166,20 @@ TEST(Comparison, GivesEveryCandidateTheSameDataAndSeeds) {
             comparison.outcomes[1].held_out_losses);
 }
 
+TEST(Estimate, PairingCancelsWhatTheSeedsShare) {
+  const std::vector<double> a = {1.11, 2.09, 3.10};
+  const std::vector<double> b = {1, 2, 3};
+  const Estimate paired = Estimate::OfDifferences(a, b);
+  EXPECT_NEAR(paired.mean, 0.1, 1e-12);
+  EXPECT_NEAR(*paired.margin, 4.303 * 0.01 / std::sqrt(3), 1e-9);
+  EXPECT_FALSE(paired.WithinNoise());
+  EXPECT_TRUE(Estimate::Of(b).WithinNoise());
+  EXPECT_TRUE(Estimate::Of({{5.0}}).WithinNoise());
+  // Student's t for ten degrees of freedom is 2.228.
+  const Estimate many = Estimate::Of({{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}});
+  EXPECT_NEAR(*many.margin / *many.spread * std::sqrt(11), 2.228, 1e-3);
+}
+
 TEST(Comparison, AFailureGetsARowAndStopsNobody) {
   const Comparison comparison = CompareBriefly(
       {{"bad", TinyConfig("softmax_top_k", "int8")}, {"good", TinyConfig()}});
@@ -172,7 +187,7 @@ TEST(Comparison, AFailureGetsARowAndStopsNobody) {
   EXPECT_EQ(TableCells(comparison)[2][1], "failed");
   EXPECT_THAT(TableNotes(comparison),
               ElementsAre(HasSubstr("bad failed: cannot train")));
-  EXPECT_TRUE(ToJson(comparison.outcomes[1]).isMember("error"));
+  EXPECT_TRUE(ToJson(comparison, comparison.outcomes[1]).isMember("error"));
 }
 
 // Declares nothing, but gives a token the best expert of the next one.

@@ -140,6 +140,15 @@ expect 0 '"name":"mine.json"' compare mine.json hash "${quick[@]}" --json
 [[ $(grep -c '^{.*"held_out_loss_spread":.*}$' out) == 2 ]] || fail "not one object a line"
 expect 0 "2 seeds" compare hash "${quick[@]}" --seed 9223372036854775807
 expect 1 diverged compare hash "${quick[@]}" --learning-rate 1e30
+expect 0 "hash scale=2 learning-rate=0.02" compare hash "${quick[@]}" --set scale=1,2 --set learning-rate=0.01,0.02
+[[ $(grep -c '^hash scale' out) == 4 ]] || fail "not a row for each combination"
+expect 0 '"baseline":"hash"' compare quantile "${quick[@]}" --baseline hash --set momentum=0,0.5 --json
+[[ $(grep -c '"difference_margin":[0-9]' out) == 2 && $(wc -l <out) == 3 ]] || fail "hash has no momentum"
+expect 0 "from hash experts.count=8 is within the noise" compare hash "${quick[@]}" --baseline hash --set experts.count=8,8
+expect 2 'did you mean "scale"' compare hash --set scael=1,2
+expect 2 "--set top_k=99 for hash" compare hash --set top_k=1,99
+expect 2 "must be KEY=A,B" compare hash --set 1,2
+expect 2 'unknown baseline "hash scale=3"' compare hash --set scale=1,2 --baseline "hash scale=3"
 expect 2 'did you mean "sinkhorn"' compare sinkhon
 expect 1 absent.json compare absent.json
 expect 2 "which is an input" compare mine.json --report mine.json

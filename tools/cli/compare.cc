@@ -1,7 +1,6 @@
 // `moe compare`: trains several routers alike, and prints how they did.
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -12,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
+#include "moe/base/names.h"
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/io/output_file.h"
@@ -21,10 +20,12 @@
 #include "tools/cli/layer_flags.h"
 #include "tools/cli/output_path.h"
 #include "tools/cli/progress_bar.h"
+#include "tools/cli/sweep.h"
 #include "tools/cli/text.h"
 #include "tools/cli/training_flags.h"
 #include "tools/training/comparison.h"
 #include "tools/training/comparison_table.h"
+#include "tools/training/page.h"
 #include "tools/training/report.h"
 
 namespace moe::cli {
@@ -39,6 +40,11 @@ struct CompareFlags {
   void AddTo(Parser& parser) {
     parser.Add("--seeds", &seeds, "N",
                "the number of runs of each router (default: 3)");
+    parser.Add("--baseline", &baseline, "CONFIG",
+               "what to measure the differences from (default: the best)");
+    parser.Add("--set", &settings, "KEY=A,B",
+               "train each router with each value of a key, such as scale, "
+               "experts.count or learning-rate");
     parser.Add("--report", &report, "FILE",
                "an HTML page to write, with charts");
     parser.AddSwitch("--json", &json,
@@ -55,6 +61,8 @@ struct CompareFlags {
   }
 
   std::optional<int64_t> seeds;
+  std::string baseline;
+  std::vector<std::string> settings;
   std::string report;
   bool json = false;
   std::optional<int64_t> nodes;
@@ -74,19 +82,37 @@ absl::StatusOr<LayerConfig> ConfigNamed(const std::string& name) {
   return config;
 }
 
-absl::StatusOr<std::vector<Candidate>> ChooseCandidates(const LayerFlags& flags,
-                                                        Operands operands) {
-  const std::vector<std::string> routers = Registry<Router>::Global().Names();
+absl::StatusOr<std::vector<Candidate>> ChooseCandidates(
+    const CompareFlags& flags, Operands operands) {
+  std::vector<std::string> names(operands.begin(), operands.end());
+  if (names.empty()) names = Registry<Router>::Global().Names();
+  // It may name a row that --set makes.
+  const bool listed = std::ranges::any_of(names, [&](const std::string& name) {
+    return flags.baseline == name || flags.baseline.starts_with(name + " ");
+  });
+  if (!flags.baseline.empty() && !listed) names.push_back(flags.baseline);
   std::vector<Candidate> candidates;
-  for (const std::string& name : operands.empty() ? routers : operands) {
+  for (const std::string& name : names) {
     MOE_ASSIGN_OR_RETURN(const LayerConfig written, ConfigNamed(name));
-    const absl::StatusOr<LayerConfig> config = flags.Apply(written);
+    const absl::StatusOr<LayerConfig> config = flags.layer.Apply(written);
     if (IsUsageError(config.status())) return config.status();
     // A router that does not suit the built-in layer gets a row that says so.
     if (!operands.empty()) MOE_RETURN_IF_ERROR(Within(name, config.status()));
     candidates.push_back({Printable(name), config.value_or(written)});
   }
   return candidates;
+}
+
+// The candidate of that name, or else the first that --set made of it.
+absl::StatusOr<std::string> BaselineAmong(std::span<const Candidate> candidates,
+                                          const std::string& name) {
+  std::vector<std::string> names;
+  for (const Candidate& candidate : candidates) names.push_back(candidate.name);
+  if (name.empty() || std::ranges::count(names, name) > 0) return name;
+  for (const std::string& variant : names) {
+    if (variant.starts_with(name + " ")) return variant;
+  }
+  return UsageError(UnknownName("baseline", name, names));
 }
 
 int64_t NodesOf(std::span<const Candidate> candidates) {
@@ -101,10 +127,13 @@ absl::StatusOr<ComparisonPlan> ChoosePlan(const CompareFlags& flags,
                                           Operands operands,
                                           const Corpus& corpus) {
   ComparisonPlan plan;
-  MOE_ASSIGN_OR_RETURN(plan.candidates,
-                       ChooseCandidates(flags.layer, operands));
+  MOE_ASSIGN_OR_RETURN(plan.candidates, ChooseCandidates(flags, operands));
   MOE_ASSIGN_OR_RETURN(plan.settings,
                        flags.training.Apply({plan.candidates.front().layer}));
+  MOE_ASSIGN_OR_RETURN(plan.candidates, Sweep(plan.candidates, flags.settings,
+                                              plan.settings.training));
+  MOE_ASSIGN_OR_RETURN(
+      plan.baseline, BaselineAmong(plan.candidates, Printable(flags.baseline)));
   MOE_ASSIGN_OR_RETURN(
       plan.steps,
       CountFlag("--steps", flags.training.steps,
@@ -118,28 +147,9 @@ absl::StatusOr<ComparisonPlan> ChoosePlan(const CompareFlags& flags,
   return plan;
 }
 
-// The characters of UTF-8 text.
-size_t Columns(std::string_view text) {
-  return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
-}
-
 void PrintTable(const Comparison& comparison) {
-  absl::PrintF("%s\n\n", Printable(DescribeBudget(comparison)));
-  const std::vector<std::vector<std::string>> rows = TableCells(comparison);
-  std::vector<size_t> widths(rows.front().size());
-  for (const std::vector<std::string>& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], Columns(row[i]));
-    }
-  }
-  for (const std::vector<std::string>& row : rows) {
-    std::string line;
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string gap(widths[i] - Columns(row[i]), ' ');
-      line += i == 0 ? row[i] + gap : absl::StrCat("  ", gap, row[i]);
-    }
-    absl::PrintF("%s\n", absl::StripTrailingAsciiWhitespace(line));
-  }
+  absl::PrintF("%s\n\n%s", Printable(DescribeBudget(comparison)),
+               TextTable(TableCells(comparison)));
   std::string_view gap = "\n";
   for (const std::string& note : TableNotes(comparison)) {
     absl::PrintF("%s%s\n", std::exchange(gap, ""), Printable(note));
@@ -160,18 +170,21 @@ absl::StatusOr<Comparison> RunWithProgress(const ComparisonPlan& plan,
 }
 
 absl::Status CompareRouters(const CompareFlags& flags, Operands operands) {
-  MOE_ASSIGN_OR_RETURN(const Corpus corpus, OpenCorpus(flags.training.text));
+  const std::string& text = flags.training.text;
+  MOE_ASSIGN_OR_RETURN(const Corpus corpus,
+                       text.empty() ? Corpus::Synthetic(Dependence::kBySource)
+                                    : Corpus::FromFile(text));
   MOE_ASSIGN_OR_RETURN(const ComparisonPlan plan,
                        ChoosePlan(flags, operands, corpus));
   const std::string& report = flags.report;
   std::vector<std::string> inputs(operands.begin(), operands.end());
-  inputs.push_back(flags.training.text);
+  inputs.insert(inputs.end(), {text, flags.baseline});
   MOE_RETURN_IF_ERROR(CheckOutputPath(report, Content::kText, inputs));
   MOE_ASSIGN_OR_RETURN(const Comparison comparison,
                        RunWithProgress(plan, corpus));
   if (flags.json) {
     for (const Outcome& outcome : comparison.outcomes) {
-      absl::PrintF("%s\n", ToJsonText(ToJson(outcome)));
+      absl::PrintF("%s\n", ToJsonText(ToJson(comparison, outcome)));
     }
   } else {
     PrintTable(comparison);

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "moe/base/status.h"
@@ -46,25 +46,34 @@ absl::StatusOr<RunSettings> TrainingFlags::Apply(RunSettings settings) const {
   MOE_ASSIGN_OR_RETURN(settings.sequences,
                        CountFlag("--batch", batch, settings.sequences,
                                  RunSettings::kMostSequences));
-  TrainerOptions& options = settings.training;
-  for (const auto& [flag, given, value] :
-       {std::tuple("--learning-rate", learning_rate,
-                   &options.adamw.learning_rate),
-        std::tuple("--weight-decay", weight_decay, &options.adamw.weight_decay),
-        std::tuple("--clip", clip, &options.max_gradient_norm),
-        std::tuple("--balance-loss", balance_loss,
-                   &options.auxiliary.batch_balance),
-        std::tuple("--sequence-balance-loss", sequence_balance_loss,
-                   &options.auxiliary.sequence_balance),
-        std::tuple("--z-loss", z_loss, &options.auxiliary.z)}) {
+  for (const auto& [flag, given] :
+       {std::pair("--learning-rate", learning_rate),
+        std::pair("--weight-decay", weight_decay), std::pair("--clip", clip),
+        std::pair("--balance-loss", balance_loss),
+        std::pair("--sequence-balance-loss", sequence_balance_loss),
+        std::pair("--z-loss", z_loss)}) {
     if (!given) continue;
     if (!std::isfinite(*given) || *given < 0) {
       return UsageError(absl::StrCat(flag, " is ", *given,
                                      ", but must be finite and at least 0"));
     }
-    *value = *given;
+    *TrainingOption(settings.training, flag) = *given;
   }
   return settings;
+}
+
+double* TrainingOption(TrainerOptions& options, std::string_view flag) {
+  for (const auto& [name, option] :
+       {std::pair("--learning-rate", &options.adamw.learning_rate),
+        std::pair("--weight-decay", &options.adamw.weight_decay),
+        std::pair("--clip", &options.max_gradient_norm),
+        std::pair("--balance-loss", &options.auxiliary.batch_balance),
+        std::pair("--sequence-balance-loss",
+                  &options.auxiliary.sequence_balance),
+        std::pair("--z-loss", &options.auxiliary.z)}) {
+    if (flag == name) return option;
+  }
+  return nullptr;
 }
 
 absl::StatusOr<int64_t> CountFlag(std::string_view flag,

@@ -39,6 +39,9 @@ struct TrainingFlags {
   std::optional<double> z_loss;
 };
 
+// The member that a flag such as "--z-loss" sets, or null.
+double* TrainingOption(TrainerOptions& options, std::string_view flag);
+
 // The value of a flag that is from 1 to `most`, or `fallback`.
 absl::StatusOr<int64_t> CountFlag(std::string_view flag,
                                   std::optional<int64_t> value,

@@ -1,11 +1,9 @@
 #include "tools/training/comparison.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <numeric>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -109,8 +107,7 @@ class Trial {
     if (point.loads.empty()) point.loads = interval_.loads;
     if (!evaluate) return absl::OkStatus();
     MOE_ASSIGN_OR_RETURN(held_out_loss_, run_.HeldOutLoss(context_, corpus_));
-    point.held_out_loss =
-        point.held_out_loss.value_or(0) + weight_ * held_out_loss_;
+    point.held_out_losses.push_back(held_out_loss_);
     return absl::OkStatus();
   }
 
@@ -150,6 +147,7 @@ absl::Status TrainAllSeeds(Context& context, const ComparisonPlan& plan,
                            absl::FunctionRef<bool(int64_t steps)> on_step) {
   RunSettings settings = plan.settings;
   settings.layer = outcome.candidate.layer;
+  settings.training = outcome.candidate.training.value_or(settings.training);
   for (int64_t i = 0; i < plan.seeds; ++i) {
     // The largest seed is followed by 0.
     settings.layer.seed = static_cast<int64_t>(
@@ -169,23 +167,25 @@ absl::Status TrainAllSeeds(Context& context, const ComparisonPlan& plan,
 auto Rank(const Outcome& outcome) {
   const bool failed = !outcome.status.ok();
   return std::tuple(failed, !failed && outcome.lookahead.any(),
-                    failed ? 0 : outcome.MeanLoss());
+                    failed ? 0 : outcome.Loss().mean);
 }
 
 }  // namespace
 
-double Outcome::MeanLoss() const {
-  return std::accumulate(held_out_losses.begin(), held_out_losses.end(), 0.0) /
-         static_cast<double>(held_out_losses.size());
+const Outcome* Comparison::Baseline() const {
+  for (const Outcome& outcome : outcomes) {
+    if (plan.baseline.empty() || outcome.candidate.name == plan.baseline)
+      return outcome.status.ok() ? &outcome : nullptr;
+  }
+  return nullptr;
 }
 
-std::optional<double> Outcome::LossSpread() const {
-  if (held_out_losses.size() < 2) return std::nullopt;
-  double squares = 0;
-  for (const double loss : held_out_losses) {
-    squares += std::pow(loss - MeanLoss(), 2);
-  }
-  return std::sqrt(squares / static_cast<double>(held_out_losses.size() - 1));
+std::optional<Estimate> Comparison::Difference(const Outcome& outcome) const {
+  const Outcome* baseline = Baseline();
+  if (baseline == nullptr || baseline == &outcome || !outcome.status.ok())
+    return std::nullopt;
+  return Estimate::OfDifferences(outcome.held_out_losses,
+                                 baseline->held_out_losses);
 }
 
 absl::StatusOr<Comparison> Compare(

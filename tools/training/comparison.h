@@ -15,6 +15,7 @@
 #include "moe/config/config.h"
 #include "moe/training/load_statistics.h"
 #include "tools/training/corpus.h"
+#include "tools/training/estimate.h"
 #include "tools/training/lookahead.h"
 #include "tools/training/training_run.h"
 
@@ -23,6 +24,7 @@ namespace moe {
 struct Candidate {
   std::string name;
   LayerConfig layer;
+  std::optional<TrainerOptions> training = {};  // In place of the plan's.
 };
 
 struct ComparisonPlan {
@@ -33,13 +35,16 @@ struct ComparisonPlan {
   int64_t seeds = 0;
   // The experts are taken to lie on this many nodes, in equal runs.
   int64_t nodes = 0;
+  // The candidate that the others are measured against. Empty means the best.
+  std::string baseline;
 };
 
 // The steps since the point before, as a mean over the seeds.
 struct CurvePoint {
   int64_t step = 0;
   double training_loss = 0;
-  std::optional<double> held_out_loss;  // At every other point, and the last.
+  // For each seed, at every other point and the last.
+  std::vector<double> held_out_losses;
   double load_ratio = 0;
   // Of each layer, for the first seed alone: seeds number experts differently.
   std::vector<Load> loads;
@@ -57,9 +62,7 @@ struct RoutingFigures {
 };
 
 struct Outcome {
-  double MeanLoss() const;
-  // The sample standard deviation, if there are several seeds.
-  std::optional<double> LossSpread() const;
+  Estimate Loss() const { return Estimate::Of(held_out_losses); }
 
   Candidate candidate;
   // If it is an error, the figures and the curve mean nothing.
@@ -72,6 +75,12 @@ struct Outcome {
 };
 
 struct Comparison {
+  // Null if it failed.
+  const Outcome* Baseline() const;
+  // Its loss minus the baseline's, seed by seed. None for the baseline itself,
+  // or if either failed.
+  std::optional<Estimate> Difference(const Outcome& outcome) const;
+
   ComparisonPlan plan;
   std::string data;  // Corpus::description().
   // The comparable ones by rising loss, then those that look ahead, then those

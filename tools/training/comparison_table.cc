@@ -1,28 +1,36 @@
 #include "tools/training/comparison_table.h"
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "tools/training/page.h"
 
 namespace moe {
 namespace {
 
-std::string LossCell(const Outcome& outcome) {
-  std::string cell = absl::StrFormat("%.3f", outcome.MeanLoss());
-  if (const std::optional<double> spread = outcome.LossSpread()) {
-    absl::StrAppendFormat(&cell, " ± %.3f", *spread);
-  }
+std::string LossCell(const Estimate& loss) {
+  std::string cell = absl::StrFormat("%.3f", loss.mean);
+  if (loss.spread) absl::StrAppendFormat(&cell, " ± %.3f", *loss.spread);
   return cell;
 }
 
-std::vector<std::string> Row(const Outcome& outcome) {
+Json::Value OrNull(std::optional<double> value) {
+  return value ? Json::Value(*value) : Json::Value();
+}
+
+std::vector<std::string> Row(const Comparison& comparison,
+                             const Outcome& outcome) {
+  const std::optional<Estimate> difference = comparison.Difference(outcome);
+  const char* none = comparison.Baseline() == &outcome ? "baseline" : "";
   const RoutingFigures& figures = outcome.figures;
   return {
       absl::StrCat(outcome.candidate.name, outcome.lookahead.any() ? " *" : ""),
-      LossCell(outcome),
+      LossCell(outcome.Loss()),
+      difference ? DifferenceCell(*difference) : none,
       absl::StrFormat("%.2f", figures.load_ratio),
       absl::StrFormat("%.1f", figures.dead_experts),
       absl::StrFormat("%.1f%%", 100 * figures.dropped_assignments),
@@ -42,7 +50,8 @@ Json::Value ToJson(const CurvePoint& point) {
   Json::Value json;
   json["step"] = point.step;
   json["training_loss"] = point.training_loss;
-  if (point.held_out_loss) json["held_out_loss"] = *point.held_out_loss;
+  if (!point.held_out_losses.empty())
+    json["held_out_loss"] = Estimate::Of(point.held_out_losses).mean;
   json["load_ratio"] = point.load_ratio;
   return json;
 }
@@ -63,10 +72,10 @@ std::string DescribeBudget(const Comparison& comparison) {
 
 std::vector<std::vector<std::string>> TableCells(const Comparison& comparison) {
   std::vector<std::vector<std::string>> rows = {
-      {"router", "held-out loss", "load ratio", "dead", "dropped", "unrouted",
-       "experts", "nodes", "tokens/s"}};
+      {"router", "held-out loss", "difference", "load ratio", "dead", "dropped",
+       "unrouted", "experts", "nodes", "tokens/s"}};
   for (const Outcome& outcome : comparison.outcomes) {
-    rows.push_back(outcome.status.ok() ? Row(outcome)
+    rows.push_back(outcome.status.ok() ? Row(comparison, outcome)
                                        : std::vector<std::string>{
                                              outcome.candidate.name, "failed"});
     rows.back().resize(rows.front().size());
@@ -87,10 +96,18 @@ std::vector<std::string> TableNotes(const Comparison& comparison) {
                                    ", so its loss is not comparable."));
     }
   }
+  const auto noisy = [&](const Outcome& outcome) {
+    const std::optional<Estimate> difference = comparison.Difference(outcome);
+    return difference && difference->WithinNoise();
+  };
+  if (std::ranges::any_of(comparison.outcomes, noisy)) {
+    notes.push_back(NoiseNote(comparison.Baseline()->candidate.name, "seed",
+                              comparison.plan.seeds));
+  }
   return notes;
 }
 
-Json::Value ToJson(const Outcome& outcome) {
+Json::Value ToJson(const Comparison& comparison, const Outcome& outcome) {
   Json::Value json;
   json["name"] = outcome.candidate.name;
   json["config"] = outcome.candidate.layer.ToJson();
@@ -99,9 +116,16 @@ Json::Value ToJson(const Outcome& outcome) {
     return json;
   }
   json["parameters"] = outcome.parameters;
-  json["held_out_loss"] = outcome.MeanLoss();
-  const std::optional<double> spread = outcome.LossSpread();
-  json["held_out_loss_spread"] = spread ? Json::Value(*spread) : Json::Value();
+  json["held_out_loss"] = outcome.Loss().mean;
+  json["held_out_loss_spread"] = OrNull(outcome.Loss().spread);
+  if (const Outcome* baseline = comparison.Baseline())
+    json["baseline"] = baseline->candidate.name;
+  if (const std::optional<Estimate> difference =
+          comparison.Difference(outcome)) {
+    json["difference"] = difference->mean;
+    json["difference_margin"] = OrNull(difference->margin);
+    json["within_noise"] = difference->WithinNoise();
+  }
   for (const double loss : outcome.held_out_losses) {
     json["held_out_losses"].append(loss);
   }

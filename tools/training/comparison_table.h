@@ -18,10 +18,10 @@ std::string DescribeBudget(const Comparison& comparison);
 // The headings, then a row for each outcome.
 std::vector<std::vector<std::string>> TableCells(const Comparison& comparison);
 
-// Sentences on the candidates that look ahead or failed.
+// Sentences on the candidates that look ahead or failed, and on the noise.
 std::vector<std::string> TableNotes(const Comparison& comparison);
 
-Json::Value ToJson(const Outcome& outcome);
+Json::Value ToJson(const Comparison& comparison, const Outcome& outcome);
 
 }  // namespace moe
 

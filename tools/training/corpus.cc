@@ -14,7 +14,6 @@
 #include "moe/base/status.h"
 #include "moe/base/tensor.h"
 #include "moe/io/input_file.h"
-#include "tools/training/synthetic_text.h"
 
 namespace moe {
 namespace {
@@ -26,10 +25,13 @@ constexpr int64_t kMostHeldOutSequences = 512;
 
 }  // namespace
 
-Corpus Corpus::Synthetic() {
-  const auto text = std::make_shared<const std::string>(SyntheticText());
+Corpus Corpus::Synthetic(Dependence dependence) {
+  const auto text =
+      std::make_shared<const std::string>(SyntheticText(dependence));
   Corpus corpus;
-  corpus.description_ = "a seeded mixture of sources";
+  corpus.description_ = dependence == Dependence::kLastTwo
+                            ? "a seeded mixture of sources"
+                            : "seeded sources that each look at other places";
   corpus.bytes_ = std::ssize(*text);
   corpus.read_ = [text](int64_t offset, int64_t bytes, void* to) {
     std::memcpy(to, text->data() + offset, bytes);

@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "moe/base/random.h"
+#include "tools/training/synthetic_text.h"
 
 namespace moe {
 
@@ -30,7 +31,7 @@ struct TextBatch {
 
 class Corpus {
  public:
-  static Corpus Synthetic();
+  static Corpus Synthetic(Dependence dependence = Dependence::kLastTwo);
   // Any bytes will do, if there are enough. They are read as they are needed,
   // so the file may be of any size. Errors name it.
   static absl::StatusOr<Corpus> FromFile(const std::filesystem::path& path);

@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <limits>
+#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,12 +21,21 @@ namespace {
 
 constexpr double kLineHeight = 14;
 constexpr std::string_view kGrey = "#555";
+// Dark enough to be read as text on white.
+constexpr std::array kColors = {"#1b63b5", "#d1491c", "#18864b", "#8a3fbf",
+                                "#b07d00", "#0c8b9c", "#c72a7d", "#6b4a2b",
+                                "#404a57", "#6f8a00"};
+
+const char* ColorOf(const Series& line, std::span<const Series> series) {
+  return kColors[(&line - series.data()) % kColors.size()];
+}
 
 std::string Svg(double width, double height, std::string_view label,
                 std::string_view body) {
   return absl::StrFormat(
-      R"(<svg viewBox="0 0 %g %g" role="img" aria-label="%s" font-size="12" )"
-      R"(font-family="sans-serif">%s</svg>)"
+      R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %g %g" )"
+      R"(role="img" aria-label="%s" font-size="12" font-family="sans-serif" )"
+      R"(style="background: #fff">%s</svg>)"
       "\n",
       width, height, EscapeMarkup(label), body);
 }
@@ -91,23 +100,23 @@ struct Plot {
 };
 
 Plot FitPlot(std::span<const Series> series) {
-  double last_step = 0;
+  double last_x = 0;
   double low = std::numeric_limits<double>::max();
   double high = std::numeric_limits<double>::lowest();
   for (const Series& line : series) {
-    for (const auto& [step, value] : line.points) {
-      last_step = std::max(last_step, step);
-      low = std::min(low, value);
-      high = std::max(high, value);
+    for (const auto& [x, y, margin] : line.points) {
+      last_x = std::max(last_x, x);
+      low = std::min(low, y - margin);
+      high = std::max(high, y + margin);
     }
   }
   const double bottom =
       std::max(280.0, kLineHeight * static_cast<double>(series.size() + 1));
-  return {bottom, Axis(0, last_step, 7, Plot::kLeft, Plot::kRight),
+  return {bottom, Axis(0, last_x, 7, Plot::kLeft, Plot::kRight),
           Axis(low, high, 0.01 * std::max(1.0, high), bottom, Plot::kTop)};
 }
 
-std::string Grid(const Plot& plot) {
+std::string Grid(const Plot& plot, std::string_view x_label) {
   std::string svg;
   for (const double value : plot.y.Ticks()) {
     const double y = plot.y.Pixel(value);
@@ -119,19 +128,34 @@ std::string Grid(const Plot& plot) {
                 absl::StrCat(step), "middle");
   }
   return svg + Text((Plot::kLeft + Plot::kRight) / 2,
-                    plot.bottom + 2 * kLineHeight + 2, "step", "middle");
+                    plot.bottom + 2 * kLineHeight + 2, x_label, "middle");
 }
 
-std::string Curve(const Plot& plot, const Series& line) {
+std::string Corner(const Plot& plot, double x, double y) {
+  return absl::StrFormat("%.1f,%.1f ", plot.x.Pixel(x), plot.y.Pixel(y));
+}
+
+std::string Band(const Plot& plot, const Series& line, std::string_view color) {
+  if (std::ranges::none_of(line.points, &Point::margin)) return "";
+  std::string corners;
+  for (const auto& [x, y, margin] : line.points)
+    corners += Corner(plot, x, y + margin);
+  for (const auto& [x, y, margin] : std::views::reverse(line.points))
+    corners += Corner(plot, x, y - margin);
+  return absl::StrFormat(
+      R"(<polygon points="%s" fill="%s" fill-opacity="0.12"/>)", corners,
+      color);
+}
+
+std::string Curve(const Plot& plot, const Series& line,
+                  std::string_view color) {
   std::string points;
-  for (const auto& [step, value] : line.points) {
-    absl::StrAppendFormat(&points, "%.1f,%.1f ", plot.x.Pixel(step),
-                          plot.y.Pixel(value));
-  }
+  for (const Point& point : line.points)
+    points += Corner(plot, point.x, point.y);
   return absl::StrFormat(
       R"(<polyline points="%s" fill="none" stroke="%s" stroke-width="1.8"%s>)"
       "<title>%s</title></polyline>",
-      points, line.color, line.dashed ? R"( stroke-dasharray="5 3")" : "",
+      points, color, line.dashed ? R"( stroke-dasharray="5 3")" : "",
       EscapeMarkup(line.name));
 }
 
@@ -151,23 +175,22 @@ std::string Names(const Plot& plot, std::span<const Series> series) {
   for (const Series& line : series) {
     if (!line.points.empty()) rising.push_back(&line);
   }
-  std::ranges::stable_sort(rising, {}, [](const Series* line) {
-    return line->points.back().second;
-  });
+  std::ranges::stable_sort(
+      rising, {}, [](const Series* line) { return line->points.back().y; });
   std::string svg;
   double y = plot.bottom + kLineHeight - 4;
   auto above = static_cast<double>(rising.size());
   for (const Series* line : rising) {
-    const double end_x = plot.x.Pixel(line->points.back().first);
-    const double end_y = plot.y.Pixel(line->points.back().second);
+    const double end_x = plot.x.Pixel(line->points.back().x);
+    const double end_y = plot.y.Pixel(line->points.back().y);
     y = std::min(std::max(end_y, Plot::kTop + --above * kLineHeight),
                  y - kLineHeight);
     absl::StrAppendFormat(
         &svg, R"(<circle cx="%.1f" cy="%.1f" r="2.5" fill="%s"/>%s%s)", end_x,
-        end_y, line->color,
+        end_y, ColorOf(*line, series),
         Line(end_x + 4, end_y, Plot::kRight + 16, y, "#ccc"),
         Text(Plot::kRight + 19, y, Shortened(line->name), "start",
-             line->color));
+             ColorOf(*line, series)));
   }
   return svg;
 }
@@ -213,40 +236,46 @@ std::string EscapeMarkup(std::string_view text) {
                                     {"'", "&#39;"}});
 }
 
-std::string LineChart(std::string_view title, std::span<const Series> series) {
+std::string LineChart(std::string_view title, std::string_view x_label,
+                      std::span<const Series> series) {
   const Plot plot = FitPlot(series);
-  std::string body = Grid(plot);
-  for (const Series& line : series) body += Curve(plot, line);
+  std::string body = Grid(plot, x_label);
+  for (const Series& line : series)
+    body += Band(plot, line, ColorOf(line, series));
+  for (const Series& line : series)
+    body += Curve(plot, line, ColorOf(line, series));
   return Svg(Plot::kWidth, plot.bottom + 3 * kLineHeight, title,
              body + Names(plot, series));
 }
 
-std::string HeatMap(std::span<const HeatPanel> panels,
-                    std::span<const int64_t> steps) {
+std::string HeatMap(std::string_view title, std::span<const HeatPanel> panels,
+                    std::string_view first, std::string_view last) {
   constexpr double kWidth = 160;
   constexpr double kHeight = 112;
   constexpr double kGap = 12;
   constexpr double kTop = 18;
   constexpr double kBottom = kTop + kHeight;
-  const size_t experts = panels.front().columns.front().size();
+  const size_t columns = panels.front().columns.size();
+  size_t experts = 0;
+  for (const std::vector<double>& column : panels.front().columns)
+    experts = std::max(experts, column.size());
   double x = 30;
   std::string body = Text(x - 4, kTop + 4, "0", "end") +
                      Text(x - 4, kBottom - 4, absl::StrCat(experts - 1), "end");
   for (const HeatPanel& panel : panels) {
     std::string cells;
-    for (size_t i = 0; i < steps.size(); ++i) {
-      for (size_t e = 0; e < experts; ++e) {
+    for (size_t i = 0; i < columns; ++i) {
+      for (size_t e = 0; e < panel.columns[i].size(); ++e) {
         cells += Cell(i, e, panel.columns[i][e]);
       }
     }
-    absl::StrAppend(
-        &body, Text(x, 7, panel.title),
-        Cells(x, kTop, kWidth, kHeight, steps.size(), experts, cells),
-        Text(x, kBottom + 10, "step 0"),
-        Text(x + kWidth, kBottom + 10, absl::StrCat(steps.back()), "end"));
+    absl::StrAppend(&body, Text(x, 7, panel.title),
+                    Cells(x, kTop, kWidth, kHeight, columns, experts, cells),
+                    Text(x, kBottom + 10, first),
+                    Text(x + kWidth, kBottom + 10, last, "end"));
     x += kWidth + kGap;
   }
-  return Svg(x, kBottom + 20, "Expert load over time", body);
+  return Svg(x, kBottom + 20, title, body);
 }
 
 std::string HeatMapLegend() {

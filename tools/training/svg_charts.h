@@ -4,11 +4,9 @@
 #ifndef TOOLS_TRAINING_SVG_CHARTS_H_
 #define TOOLS_TRAINING_SVG_CHARTS_H_
 
-#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 namespace moe {
@@ -16,26 +14,33 @@ namespace moe {
 // For the content or an attribute of an HTML or SVG element.
 std::string EscapeMarkup(std::string_view text);
 
+// All finite.
+struct Point {
+  double x;
+  double y;
+  double margin = 0;  // A band reaches this far above and below.
+};
+
 struct Series {
   std::string name;
-  std::string color;
   bool dashed = false;
-  std::vector<std::pair<double, double>> points;  // (step, value), all finite.
+  std::vector<Point> points;  // By rising x.
 };
 
 // Each line is named at its right end. At least one series has a point.
-std::string LineChart(std::string_view title, std::span<const Series> series);
+std::string LineChart(std::string_view title, std::string_view x_label,
+                      std::span<const Series> series);
 
-// A column for each of `steps`, and a row for each expert.
+// A row for each expert.
 struct HeatPanel {
   std::string title;
-  // [steps][experts]: an expert's load over the mean load.
+  // [columns][experts]: an expert's load over the mean load.
   std::vector<std::vector<double>> columns;
 };
 
-// The panels side by side.
-std::string HeatMap(std::span<const HeatPanel> panels,
-                    std::span<const int64_t> steps);
+// The panels side by side. `first` and `last` name those columns.
+std::string HeatMap(std::string_view title, std::span<const HeatPanel> panels,
+                    std::string_view first, std::string_view last);
 std::string HeatMapLegend();
 
 }  // namespace moe

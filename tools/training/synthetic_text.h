@@ -5,12 +5,22 @@
 #ifndef TOOLS_TRAINING_SYNTHETIC_TEXT_H_
 #define TOOLS_TRAINING_SYNTHETIC_TEXT_H_
 
+#include <cstdint>
 #include <string>
 
 namespace moe {
 
+// Which two of the letters before it decide a letter.
+enum class Dependence : uint8_t {
+  // The nearer one is the token's id, so a hash of it divides the work well.
+  kLastTwo,
+  // Each source has its own pair among the last four. A router must find out
+  // which letters to divide the work by.
+  kBySource,
+};
+
 // The same bytes on every call and every machine.
-std::string SyntheticText();
+std::string SyntheticText(Dependence dependence);
 
 }  // namespace moe
 
