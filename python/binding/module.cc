@@ -42,6 +42,7 @@ void BindLoad(nb::module_& module) {
 }  // namespace
 
 void BindPretrained(nb::module_& module);
+void BindReport(nb::module_& module);
 
 NB_MODULE(_core, module) {
   // A daemon thread or a reference cycle may well hold a layer at exit.
@@ -52,6 +53,7 @@ NB_MODULE(_core, module) {
   BindRanks(module, layer);
   BindStorage(layer);
   BindPretrained(module);
+  BindReport(module);
   BindRouting(module, layer);
   BindTrainer(layer);
   BindPasses(module, layer);

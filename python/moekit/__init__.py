@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moekit import _registration
 from moekit._core import Load, load_plugin, routers
+from moekit._routing import compare, prune, record_routing
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     import numpy as np
     from numpy.typing import NDArray
 
@@ -19,8 +22,11 @@ __all__ = [
     "Routing",
     "StepReport",
     "accelerate",
+    "compare",
     "expert_load",
     "load_plugin",
+    "prune",
+    "record_routing",
     "route_logits",
     "routers",
 ]
@@ -40,14 +46,17 @@ if not TYPE_CHECKING:
         return sorted({*globals(), *__all__})
 
 
-def accelerate[Model](model: Model, weights: str | None = None) -> Model:
+def accelerate[Model](
+    model: Model, weights: str | None = None, *, router: Mapping[str, Any] | None = None
+) -> Model:
     """Packs and freezes the routed experts of a transformers model or pipeline, and returns it.
 
     `weights` is a format such as "int8" or "int4". By default the values are kept exactly.
+    `router` amends or replaces each layer's router.
     """
     from moekit.torch import _models
 
-    _models.accelerate(model, weights)
+    _models.accelerate(model, weights, router)
     return model
 
 

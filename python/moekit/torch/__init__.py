@@ -8,7 +8,8 @@ from moekit.torch._distributed import (
     optimizer_state_dict,
 )
 from moekit.torch._engine import empty_cache
-from moekit.torch._module import MoE, update_routers
+from moekit.torch._module import MoE
+from moekit.torch._routers import replace_routers, router_loss, update_routers
 
 __all__ = [
     "Experts",
@@ -18,5 +19,7 @@ __all__ = [
     "empty_cache",
     "load_optimizer_state_dict",
     "optimizer_state_dict",
+    "replace_routers",
+    "router_loss",
     "update_routers",
 ]

@@ -3,6 +3,8 @@
 import copy
 import itertools
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from moekit.torch import _packed
 from moekit.torch._base import LayerModule
 from moekit.torch._experts import is_experts, recognise, slots_of
 from moekit.torch._packed import ADAPTER_ADVICE, PackedEngine, PackedTensor
+from moekit.torch._routers import replace_routers
 from moekit.torch._slot import format_of
 
 
@@ -64,7 +67,7 @@ def _freeze(experts: nn.Module, weights: str | None) -> None:
     experts.config._experts_implementation = "moekit"
 
 
-def accelerate(given: object, weights: str | None) -> None:
+def accelerate(given: object, weights: str | None, router: Mapping[str, Any] | None) -> None:
     """The modules stay, and with them their hooks. Only their experts' parameters are replaced."""
     model = _module_of(given)
     found = {name: module for name, module in model.named_modules() if is_experts(module)}
@@ -75,6 +78,7 @@ def accelerate(given: object, weights: str | None) -> None:
     offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
     for name, experts in found.items():  # Whatever is refused is refused before anything changes.
         _check(name, experts, weights, offloads)
+    replace_routers(model, router)
     for experts in found.values():  # Each original is freed before the next is packed.
         _freeze(experts, weights)
     # A checkpoint stays mapped, its experts included, as long as any tensor lies in it.

@@ -284,11 +284,3 @@ class MoE(LayerModule):
             f"d_model={config['d_model']}, router={router['type']}, top_k={router['top_k']}, "
             f"experts={experts['count']}, hidden={experts['hidden']}"
         )
-
-
-def update_routers(
-    model: nn.Module, process_group: "dist.ProcessGroup | None" = None
-) -> dict[str, float]:
-    """Calls `update_router` on each MoE in `model`, and returns the results by name."""
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, MoE)}
-    return {name: layer.update_router(process_group) for name, layer in layers.items()}
