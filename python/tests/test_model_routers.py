@@ -97,7 +97,7 @@ def test_a_routers_own_loss_joins_the_models():
 
 
 def test_state_follows_the_cache_and_residency_reaches_the_router():
-    model = routed(tiny("granitemoe"), {"type": "cache_aware", "strength": 0.3, "keep": 0})
+    model = routed(tiny("granitemoe"), {"type": "cache_aware", "strength": 0.5})
     free = model(TOKENS).logits
     for block in blocks_of(model):
         block.experts.resident = lambda: np.arange(8) < 3

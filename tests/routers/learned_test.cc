@@ -89,16 +89,21 @@ TEST(BatchAware, StaysInATokensGroups) {
   EXPECT_THAT(probe.Route({3, 2, 0, 0, 0, 0, 2, 3}).experts, ElementsAre(0, 3));
 }
 
-TEST(CacheAware, SwapsANearTieForAResidentExpertButKeepsTheBest) {
-  Probe probe(4, R"("type": "cache_aware", "top_k": 2, "keep": 1,
-                    "strength": 0.25)");
-  const Floats logits = {4, 3.5F, 3, 0, 4, 3.5F, 2, 0};
+Floats Logs(Floats values) {
+  for (float& value : values) value = std::log(value);
+  return values;
+}
+
+TEST(CacheAware, SwapsOnlyANearTieForAResidentExpert) {
+  // The handicaps are 0.25 * 0.4, and then 0.25 * 0.4125.
+  Probe probe(4, R"("type": "cache_aware", "top_k": 2, "strength": 0.25)");
+  const Floats logits = Logs({0.6, 0.2, 0.15, 0.05, 0.6, 0.25, 0.1, 0.05});
   EXPECT_THAT(probe.Route(logits).experts, ElementsAre(0, 1, 0, 1));
   const std::vector<uint8_t> resident = {0, 0, 1, 1};
   probe.batch.resident = resident;
   const OwnedRouting routing = probe.Route(logits);
   EXPECT_THAT(routing.experts, ElementsAre(0, 2, 0, 1));
-  EXPECT_NEAR(routing.weights[0] / routing.weights[1], std::exp(1.0F), 1e-5);
+  EXPECT_NEAR(routing.weights[0], 0.8, 1e-5);
 }
 
 TEST(RouterState, IsTheCallersAndARecomputationLeavesItAlone) {
@@ -106,23 +111,23 @@ TEST(RouterState, IsTheCallersAndARecomputationLeavesItAlone) {
       Trainer::Create(Probe(2, R"("type": "cache_aware", "top_k": 1)").layer)
           .value();
   Context context(1);
-  const Floats x = {2, 0, 4, 0, 9, 0, 0, 8};
+  const Floats x = Logs({0.6, 0.4, 0.7, 0.3, 0.5, 0.5, 0.1, 0.9});
   const std::vector<uint8_t> mask = {1, 1, 0, 1};
   const std::vector<int64_t> offsets = {0, 2, 3, 4};
   Floats y(x.size());
-  Floats state = {6, 1, 5, 1, 0, 0};
+  Floats state = {0.8, 1, 5, 1, 0, 0};
   Batch batch = {.x = {x.data(), 4, 2},
                  .mask = mask,
                  .sequence_offsets = offsets,
                  .router_state = state,
                  .next_router_state = state};
   ASSERT_OK(trainer.Forward(context, batch, {y.data(), 4, 2}));
-  EXPECT_THAT(state, ElementsAre(4, 3, 5, 1, 8, 1));
+  EXPECT_THAT(state, Near({0.7, 3, 5, 1, 0.9, 1}));
   ASSERT_OK(trainer.Recompute(context, batch, trainer.last_cache(),
                               {y.data(), 4, 2}));
-  EXPECT_THAT(state, ElementsAre(4, 3, 5, 1, 8, 1));
+  EXPECT_THAT(state, Near({0.7, 3, 5, 1, 0.9, 1}));
   EXPECT_THAT(trainer.last_cache().real_batch().router_state,
-              ElementsAre(6, 1, 5, 1, 0, 0));
+              Near({0.8, 1, 5, 1, 0, 0}));
   batch.router_state = batch.router_state.first(2);
   EXPECT_REFUSED(trainer.Forward(context, batch, {y.data(), 4, 2}),
                  "keeps 2 for each of 3 sequences");
