@@ -177,7 +177,7 @@ class MoELayer:
         rows = floats("x", x) if logits is None else floats("logits", logits)
         if logits is not None and not isinstance(rows, np.ndarray):  # PyTorch's bfloat16.
             rows = rows.float()
-        inputs = (rows, None) if logits is None else (None, rows)
+        inputs: tuple[Any, Any] = (rows, None) if logits is None else (None, rows)
         per_token = token_mask(mask, rows), narrow_ids(token_ids, rows)
         extras = router_extras(tuple(rows.shape), replay, sequence_offsets, state, state, resident)
         routed = self._core.route(([], 0, None), *inputs, *per_token, checked_top_k(top_k), extras)

@@ -43,9 +43,9 @@ def find_blocks(model: nn.Module) -> list[Block]:
     for name, module in model.named_modules():
         routers = [key for key in ("router", "gate") if module._modules.get(key) is not None]
         experts = module._modules.get("experts")
-        if routers and experts is not None and not isinstance(module, LayerModule):
-            if not isinstance(experts, nn.ModuleList | nn.ModuleDict):
-                blocks.append(Block(f"{name}.experts".lstrip("."), module, routers[0]))
+        stacked = not isinstance(experts, nn.ModuleList | nn.ModuleDict | None)
+        if routers and stacked and not isinstance(module, LayerModule):
+            blocks.append(Block(f"{name}.experts".lstrip("."), module, routers[0]))
     return blocks
 
 
@@ -105,7 +105,7 @@ def caches_in(values: Any) -> dict[Any, Any]:
 def _enter(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     if _calls.stack and _calls.stack[-1].model is model:
         return
-    given = keywords
+    given: Any = keywords
     if arguments:
         given = dict(zip(inspect.signature(model.forward).parameters, arguments, strict=False))
         given |= keywords
@@ -124,10 +124,11 @@ def _enter(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any
 
 
 def _leave(model: nn.Module, _: object, output: Any) -> None:
-    if _calls.stack and _calls.stack[-1].model is model:
-        if states := _calls.stack.pop().states:
-            for cache in caches_in(output).values():
-                setattr(cache, STATES, states)
+    if not (_calls.stack and _calls.stack[-1].model is model):
+        return
+    if states := _calls.stack.pop().states:
+        for cache in caches_in(output).values():
+            setattr(cache, STATES, states)
 
 
 def watch_calls(model: nn.Module, blocks: Iterable[Block]) -> list[RemovableHandle]:

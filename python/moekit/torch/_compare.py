@@ -208,7 +208,8 @@ def _predict(model: nn.Module, batch: Tokens, decode: bool) -> Tensor:
     ids, mask = batch
     if not decode:
         return model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-    logits, cache = [], {}
+    logits = []
+    cache: dict[str, Any] = {}
     for end in range(1, ids.shape[1] + 1):
         step = {"input_ids": ids[:, end - 1 : end], "attention_mask": mask[:, :end]}
         output = model(**step, **cache, use_cache=True)

@@ -45,11 +45,12 @@ class _Route(torch.autograd.Function):
         ctx: Any, gate: "Gate", inputs: _Inputs, x: Tensor, given: Tensor | None, *tensors: Tensor
     ) -> Any:
         ctx.names, ctx.layer = list(gate.shapes), _shared_layer(gate.text, tuple(gate.shapes))
-        arrays = [None if t is None else to_dlpack(t.detach()) for t in (x, given)]
+        rows, logits = (None if t is None else to_dlpack(t.detach()) for t in (x, given))
         ctx.done = done = _core.RouterPass(
             ctx.layer,
             _loan(tensors),
-            *arrays,
+            rows,
+            logits,
             inputs.mask,
             inputs.token_ids,
             inputs.seed,
@@ -58,8 +59,8 @@ class _Route(torch.autograd.Function):
         )
         ctx.shapes = x.shape, None if given is None else given.shape
         ctx.save_for_backward(*tensors)
-        logits = torch.from_numpy(done.logits()) if given is None else x.new_empty(0)
-        return torch.from_numpy(done.ragged()[2]), logits, x.new_full((), done.loss), done
+        own = torch.from_numpy(done.logits()) if given is None else x.new_empty(0)
+        return torch.from_numpy(done.ragged()[2]), own, x.new_full((), done.loss), done
 
     @staticmethod
     @once_differentiable

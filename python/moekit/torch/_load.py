@@ -14,7 +14,7 @@ from moekit.torch._slot import Slot
 
 
 class LoadCounter:
-    """A load is a count for each expert, then that of the tokens, then the router's `observed` sums."""
+    """A load is a count for each expert, that of the tokens, and the router's `observed` sums."""
 
     observed = 0  # Earlier pickles lack it.
     last_routing: _core.Routed | None = None

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from moekit import _core
 from moekit._arrays import check_per_token
@@ -79,7 +79,8 @@ def _state_target(state: Tensor | None, next_state: Tensor | None) -> Tensor | N
         return target
     if target is state and state.numel() > 0:
         raise RuntimeError(
-            "activation checkpointing needs the state as it was before the pass: give a separate next_state"
+            "activation checkpointing needs the state as it was before the pass: "
+            "give a separate next_state"
         )
     return None
 
@@ -217,7 +218,8 @@ class MoE(LayerModule):
         """Of the latest pass, [T, K], as NumPy arrays."""
         if (routed := self._handle.engine.load.last_routing) is None:
             raise RuntimeError(
-                "there is no last_routing before the first pass, or after one on a GPU, which does not wait for it: use route()"
+                "there is no last_routing before the first pass, or after one on a GPU, which does "
+                "not wait for it: use route()"
             )
         return Routing(*routed.table())
 

@@ -85,7 +85,7 @@ def _check(block: Block, keep: int) -> int:
         raise refusal("its router does not choose by one logit for each expert")
     held = dict(block.module.named_parameters()) | dict(block.module.named_buffers())
     for path in (*_router_paths(block), *(f"experts.{name}" for name in slots_of(block.experts))):
-        tensor = held.get(path)
+        tensor: Any = held.get(path)
         if isinstance(tensor, PackedTensor) and path.startswith("experts."):
             if getattr(tensor.engine, "cache", None) is not None:
                 raise refusal("they are paged; load the model without `memory`")

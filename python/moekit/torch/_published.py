@@ -100,7 +100,7 @@ def groups_of(block: Block) -> tuple[int, int]:
 def _candidates(block: Block, tensors: dict[str, Tensor]) -> Iterator[Config]:
     """The plainest first."""
     biased = {"selection_bias": "router.selection_bias" in tensors}
-    kinds = [{"type": "node_limited"} | biased]
+    kinds: list[Config] = [{"type": "node_limited"} | biased]
     if (groups := groups_of(block))[0] > groups[1]:
         limit = {"node_groups": groups[0], "max_nodes_per_token": groups[1]}
         kinds = [kinds[0] | limit | {"group_score": score} for score in ("top2", "max")]

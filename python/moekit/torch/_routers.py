@@ -19,8 +19,15 @@ from moekit.torch._module import MoE
 from moekit.torch._published import describe, router_config, sample
 
 GATE = "moekit_gate"
-_TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token")
-_TOP_K_KEYS += ("moe_topk", "moe_top_k", "moe_k", "top_k_experts")
+_TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+    "top_k_experts",
+)
 _PROJECTION_KEYS = {"linear_bias", "logit_cap", "input_norm", "input_norm_epsilon"}
 # What another type of router inherits from the model's, if it has such options.
 _INHERITED = (
@@ -99,7 +106,7 @@ def update_routers(
 
 
 def _add_loss(model: nn.Module, _: object, output: Any) -> Any:
-    if isinstance(output, Mapping) and output.get("loss") is not None:
+    if isinstance(output, dict) and output.get("loss") is not None:
         output["loss"] = output["loss"] + router_loss(model).to(output["loss"].device)
     elif isinstance(output, tuple) and output[0].ndim == 0:
         return (output[0] + router_loss(model).to(output[0].device), *output[1:])
@@ -117,7 +124,7 @@ def _change_block(undo: ExitStack, block: Block, changes: Config, seed: int) -> 
     family = type(block.router).__name__
     if seen is None:
         raise ValueError(
-            f"moekit cannot change {family}, which returns more or less than its logits, weights and ids"
+            f"moekit cannot change {family}, which does not return just logits, weights and ids"
         )
     base = old.router if isinstance(old, Gate) else describe(block, seen)
     choices, own_top_k = seen.logits.shape[1], seen.ids.shape[1]
@@ -127,13 +134,13 @@ def _change_block(undo: ExitStack, block: Block, changes: Config, seed: int) -> 
     replace_setting(
         undo, block.module.modules(), (*_TOP_K_KEYS, "top_k"), own_top_k, router["top_k"]
     )
-    if old is None and changes.keys() == {"top_k"}:
-        # The model's own code then gives its own bits, on any device.
-        if (now := sample(block)) is not None and now.ids.shape[1] == router["top_k"]:
-            return own_top_k
+    now = sample(block) if old is None and changes.keys() == {"top_k"} else None
+    if now is not None and now.ids.shape[1] == router["top_k"]:
+        return own_top_k  # The model's own code then gives its own bits, on any device.
     if base is None and "type" not in changes:
         raise ValueError(
-            f"moekit cannot amend {family}, which routes like none of its routers: name a type to replace it"
+            f"moekit cannot amend {family}, which routes like none of its routers: "
+            "name a type to replace it"
         )
     gate = Gate(block, router, choices, seen.gives_probabilities, seed)
     if not gate.scores and (keys := sorted(changes.keys() & _PROJECTION_KEYS)):
@@ -170,7 +177,7 @@ def replace_routers(given: object, router: Mapping[str, Any] | str | None) -> Ex
             undo.enter_context(handle)
         if any(gate.has_loss for gate in gates):
             _hook_once(undo, model, _add_loss, first=False)
-        if any(gate.traits["state_size"] for gate in gates):
-            if not hasattr(model, "_reorder_cache"):
-                set_attribute(undo, model, "_reorder_cache", reorder_states)
+        stateful = any(gate.traits["state_size"] for gate in gates)
+        if stateful and not hasattr(model, "_reorder_cache"):
+            set_attribute(undo, model, "_reorder_cache", reorder_states)
         return undo.pop_all()

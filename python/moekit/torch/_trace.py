@@ -89,15 +89,17 @@ class RoutingTrace(Mapping[str, Routing]):
         passes = self.passes[name]
         width = max((routing.ids.shape[-1] for routing in passes), default=0)
 
-        def joined(field: int, unused: int, dtype: type) -> Any:
-            rows = [routing[field].reshape(-1, routing.ids.shape[-1]) for routing in passes]
+        def joined(field: str, unused: int, dtype: type) -> Any:
+            rows = [
+                getattr(routing, field).reshape(-1, routing.ids.shape[-1]) for routing in passes
+            ]
             rows = [
                 np.pad(r, ((0, 0), (0, width - r.shape[1])), constant_values=unused) for r in rows
             ]
             return np.concatenate([np.empty((0, width), dtype), *rows])
 
         dropped = sum(routing.dropped for routing in passes)
-        return Routing(joined(0, -1, np.int32), joined(1, 0, np.float32), dropped)
+        return Routing(joined("ids", -1, np.int32), joined("weights", 0, np.float32), dropped)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.passes)

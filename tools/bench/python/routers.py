@@ -53,13 +53,11 @@ def top_k(options: argparse.Namespace) -> None:
         module.float()
     theirs = stock(ids).logits
     same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
-    print(
-        f"logits differ by {(ours - theirs).norm() / theirs.norm():.1e}; same best token: {same:.1%}"
-    )
+    print(f"logits differ by {(ours - theirs).norm() / theirs.norm():.1e}; same choice: {same:.1%}")
 
 
 def batch(options: argparse.Namespace) -> None:
-    routers = [{"top_k": k} for k in (3, 4, 5, 6)]
+    routers: list[dict[str, Any]] = [{"top_k": k} for k in (3, 4, 5, 6)]
     routers += [{"type": "batch_aware", "keep": keep} for keep in (1, 2, 3, 4)]
     data = windows(options, 16, options.tokens or 128, options.tune)
     comparison = moekit.compare(
