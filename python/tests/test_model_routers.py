@@ -42,7 +42,7 @@ def test_our_router_gives_the_models_own_logits_and_gradients(family, changes):
     assert_near(results(routed(biased(family, **changes), {"capacity": 99})), expected)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "ernie4_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "ernie4_5_moe", "gpt_oss"])
 def test_top_k_matches_transformers_with_that_setting(family):
     expected = biased(family, num_experts_per_tok=4)(
         TOKENS, labels=TOKENS, output_router_logits=True

@@ -16,7 +16,7 @@ from moekit._config import Config
 from moekit.torch._base import Group
 from moekit.torch._blocks import Block, ModelCall, current_call, is_recomputation
 from moekit.torch._load import LoadCounter
-from moekit.torch._published import as_logits, router_config, router_tensors, tensor_at
+from moekit.torch._published import Form, router_config, router_tensors, tensor_at
 
 # Training passes whose inputs a gate remembers, for activation checkpointing to repeat them.
 _REMEMBERED = 64
@@ -90,16 +90,14 @@ class Gate(Group):
 
     loss: Tensor | None = None  # The router's own, in the latest pass.
 
-    def __init__(
-        self, block: Block, router: Config, choices: int, gives_probabilities: bool, seed: int
-    ) -> None:
+    def __init__(self, block: Block, router: Config, choices: int, form: Form, seed: int) -> None:
         super().__init__()
         paths = router_tensors(block)
         weight = tensor_at(block, paths["router.weight"])
         source = _core.Layer.create_router(
             router_config(router, weight.shape[1], choices, seed), []
         )
-        self.block, self.router, self.gives_probabilities = block, router, gives_probabilities
+        self.block, self.router, self.form = block, router, form
         self.text = router_config(router, weight.shape[1], choices)
         self.traits, self.has_loss = source.router_traits(), source.has_router_loss()
         self.load = LoadCounter(choices, self.traits["observed"])
@@ -187,10 +185,10 @@ class Gate(Group):
 
     def forward(self, x: Tensor, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:  # type: ignore[override]
         """Takes what the block's router returned for `x`, and returns the same of our own."""
-        logits, old_weights, old_ids = output
+        logits, old_weights, old_ids = self.form.ordered(output)
         choices, inputs = self.load.choices, self._inputs(current_call(x))
         rows = x.reshape(-1, x.shape[-1]).to("cpu", torch.float32).contiguous()
-        given = as_logits(logits, self.gives_probabilities).reshape(-1, choices).cpu().contiguous()
+        given = self.form.logits(logits).reshape(-1, choices).cpu().contiguous()
         tensors = [
             self.tensor(name).to("cpu", torch.float32).reshape(shape)
             for name, shape in self.shapes.items()
@@ -206,14 +204,15 @@ class Gate(Group):
             if inputs.mask is not None:
                 real = torch.from_numpy(inputs.mask).bool()[:, None]
                 own_logits = given.masked_scatter(real, own_logits)
-            own_logits = own_logits.softmax(-1) if self.gives_probabilities else own_logits
+            own_logits = own_logits.softmax(-1) if self.form.probabilities else own_logits
             logits = own_logits.to(logits).view_as(logits)
         # Not all of transformers' own implementations skip an id of no expert.
         configs = (vars(module).get("config") for module in self.block.experts.modules())
         skips = any(getattr(c, "_experts_implementation", None) == "moekit" for c in configs)
         ids, weights = _slots(done, flat, self.router["top_k"], -1 if skips else 0)
         shape = (*old_ids.shape[:-1], ids.shape[1])
-        return logits, weights.to(old_weights).view(shape), ids.to(old_ids).view(shape)
+        weights, ids = weights.to(old_weights).view(shape), ids.to(old_ids).view(shape)
+        return self.form.ordered((logits, weights, ids))
 
     def update_router(self, process_group: Any = None) -> float:
         """As `MoE.update_router`."""

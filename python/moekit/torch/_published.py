@@ -25,13 +25,26 @@ _NAMES = {
 }
 
 
+class Form(NamedTuple):
+    """How a router's results differ from its logits, weights and ids."""
+
+    backwards: bool
+    probabilities: bool  # In place of the logits.
+
+    def ordered(self, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return output[::-1] if self.backwards else output
+
+    def logits(self, values: Tensor) -> Tensor:
+        return values.float().clamp(min=1e-30).log() if self.probabilities else values.float()
+
+
 class Sample(NamedTuple):
     """What a router returned."""
 
     logits: Tensor
     weights: Tensor
     ids: Tensor
-    gives_probabilities: bool  # In place of the logits.
+    form: Form
 
 
 def tensor_at(block: Block, path: str) -> Tensor:
@@ -75,16 +88,15 @@ def sample(block: Block) -> Sample | None:
         with suppress(TypeError, ValueError, IndexError), evaluating(router):
             output = router.forward(rows, *extra)
             break
-    if not isinstance(output, tuple) or len(output) != 3 or output[2].is_floating_point():
+    if not isinstance(output, tuple) or len(output) != 3:
         return None
-    logits, weights, ids = (tensor.cpu().reshape(_TOKENS, -1) for tensor in output)
-    logits = logits.float()
-    probabilities = bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 0.02).all())
-    return Sample(as_logits(logits, probabilities), weights.float(), ids, probabilities)
-
-
-def as_logits(output: Tensor, gives_probabilities: bool) -> Tensor:
-    return output.float().clamp(min=1e-30).log() if gives_probabilities else output.float()
+    backwards = not output[0].is_floating_point()
+    logits, weights, ids = (t.cpu().reshape(_TOKENS, -1) for t in output[:: -1 if backwards else 1])
+    if ids.is_floating_point() or weights.shape != ids.shape:
+        return None
+    sums = logits.float().sum(1)
+    form = Form(backwards, bool((logits >= 0).all() and ((sums - 1).abs() < 0.02).all()))
+    return Sample(form.logits(logits), weights.float(), ids, form)
 
 
 def groups_of(block: Block) -> tuple[int, int]:

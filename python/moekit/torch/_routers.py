@@ -142,7 +142,7 @@ def _change_block(undo: ExitStack, block: Block, changes: Config, seed: int) -> 
             f"moekit cannot amend {family}, which routes like none of its routers: "
             "name a type to replace it"
         )
-    gate = Gate(block, router, choices, seen.gives_probabilities, seed)
+    gate = Gate(block, router, choices, seen.form, seed)
     if not gate.scores and (keys := sorted(changes.keys() & _PROJECTION_KEYS)):
         raise ValueError(f"router.{keys[0]} cannot be set, as {family} computes the logits")
     if isinstance(old, Gate) and old.router["type"] == router["type"]:  # It may have been trained.
