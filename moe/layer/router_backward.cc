@@ -197,8 +197,13 @@ absl::Status RouterStage::ProjectBackward(Context& context, const Batch& batch,
   if (flow.grad_given_logits.present())
     CopyTensor(context, grad.logits, flow.grad_given_logits);
   if (grad.x.present() && flow.grad_x.present()) {
-    SumRows(context, Plan::Dense(batch.x.rows, context.scratch()),
-            Upload(context, grad.x), By::kToken, flow.grad_x);
+    // On the host, since the sum so far may be on a device, and in bf16.
+    const Tensor sum = context.host().scratch().AllocateTensor(
+        DType::kF32, grad.x.rows, grad.x.cols);
+    CopyTensor(context, flow.grad_x, sum);
+    for (int64_t t = 0; t < sum.rows; ++t)
+      AddScaled(1, DType::kF32, grad.x.Row(t), RowOf(sum, t));
+    CopyTensor(context, sum, flow.grad_x);
   }
   for (int i = static_cast<int>(projections_.size()) - 1; i >= 0; --i) {
     if (record.logits_were_given && i == logits_index_) continue;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "moe/config/json.h"
 #include "moe/io/layer_file.h"
 #include "moe/training/checkpoint.h"
@@ -56,6 +57,7 @@ TEST(Ranks, MatchOneProcessOnOutputsAndGradients) {
           R"({"experts": {"weigh_input": true, "type": "mlp"}})",
           R"({"experts": {"latent": 10, "identity_count": 2, "output_bias": true}})",
           R"({"router": {"type": "relu"}})",
+          R"({"router": {"type": "cosine"}})",
           R"({"router": {"type": "node_limited", "node_groups": 3, "max_nodes_per_token": 2},
                "experts": {"count": 9}})",
       }) {
@@ -235,6 +237,21 @@ TEST(Ranks, MatchOneProcessOverTenSteps) {
       ExpectSameState(part, whole);
     });
   }
+}
+
+TEST(Ranks, LearnTheSameFromWhatTheirRoutersObserve) {
+  OnRanks(3, [&](SharedRanks ranks) {
+    Context context(1);
+    const LayerConfig config = Config(R"({"router": {"type": "quantile"}})");
+    Trainer part =
+        Trainer::Create(MoELayer::Create(config, {ranks}).value()).value();
+    TrainStep(context, part, UnevenCounts(3));
+    const std::vector<float> thresholds =
+        part.layer().parameters().Find("router.thresholds").value()->ToFloats();
+    EXPECT_NE(thresholds.front(), 0);
+    EXPECT_OK(
+        ranks->CheckSame("the thresholds", absl::StrJoin(thresholds, " ")));
+  });
 }
 
 TEST(Ranks, AllSkipAStepIfOneHasAGradientThatIsNotFinite) {
