@@ -3,8 +3,10 @@
 #ifndef EXPERTS_FEED_FORWARD_H_
 #define EXPERTS_FEED_FORWARD_H_
 
+#include <optional>
 #include <span>
 
+#include "experts/adapter.h"
 #include "moe/plugin/expert.h"
 
 namespace moe {
@@ -23,7 +25,7 @@ class FeedForward : public Expert {
                         Gradients& gradients) const final;
 
  protected:
-  // Reads the options `activation`, `silu_slope` and `bias`.
+  // Reads the options `activation`, `silu_slope`, `bias` and the adapters'.
   FeedForward(Setup& setup, bool gated, Activation::Function default_function);
 
   Activation activation_;
@@ -32,6 +34,8 @@ class FeedForward : public Expert {
   const Backend& backend_;
   Linear up_;
   Linear down_;
+  std::optional<Adapter> up_adapter_;
+  std::optional<Adapter> down_adapter_;
 };
 
 }  // namespace moe

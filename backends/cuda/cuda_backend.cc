@@ -148,9 +148,15 @@ class CudaBackend final : public Backend {
                        const Linear& linear, const Activation& activation,
                        Tensor hidden, Tensor pre) const override {
     if (plan.rows() == 0) return absl::OkStatus();
+    const Arena::Scope scope(context.scratch());
+    const bool gated = linear.weight->spec().gated;
+    if (!hidden.present()) {
+      hidden = context.scratch().AllocateTensor(pre.type, pre.rows,
+                                                pre.cols / (gated ? 2 : 1));
+    }
     Multiply(context, plan, x, By::kToken, GpuMatrix::Of(*linear.weight),
-             {BiasOf(context, linear), activation, linear.weight->spec().gated,
-              hidden, pre, linear.addend});
+             {BiasOf(context, linear), activation, gated, hidden, pre,
+              linear.addend});
     return absl::OkStatus();
   }
 
@@ -185,17 +191,24 @@ class CudaBackend final : public Backend {
         gradients.Tracks(&matrix) ? context.scratch().AllocateTensor(
                                         type, plan.rows(), matrix.spec().cols())
                                   : Tensor();
-    ActivateBackward(
-        context, plan,
-        {.activation = activation,
-         .gated = gated,
-         .pre = pre,
-         .grad_rows = grad_rows,
-         .grad_hidden = MultiplyBack(context, plan, grad_rows, matrix),
-         .bias = BiasOf(context, linear),
-         .grad_pre = grad_pre,
-         .weighted_hidden = weighted_hidden,
-         .grad_weights = grad_weights});
+    ConstTensor grad_hidden = MultiplyBack(context, plan, grad_rows, matrix);
+    if (linear.addend.present()) {
+      const Tensor sum =
+          context.scratch().AllocateTensor(type, plan.rows(), grad_hidden.cols);
+      ApplyEpilogue(context, plan, grad_hidden,
+                    {.hidden = sum, .addend = linear.addend});
+      grad_hidden = sum;
+    }
+    ActivateBackward(context, plan,
+                     {.activation = activation,
+                      .gated = gated,
+                      .pre = pre,
+                      .grad_rows = grad_rows,
+                      .grad_hidden = grad_hidden,
+                      .bias = BiasOf(context, linear),
+                      .grad_pre = grad_pre,
+                      .weighted_hidden = weighted_hidden,
+                      .grad_weights = grad_weights});
     AddGradients(context, plan, linear, grad_rows, weighted_hidden, By::kRow,
                  gradients);
     return absl::OkStatus();

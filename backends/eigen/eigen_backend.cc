@@ -157,6 +157,7 @@ class EigenBackend final : public Backend {
       Matrix z = group.Apply(linear, group.TokensOf(x));
       if (linear.addend.present()) z += group.RowsOf(linear.addend);
       if (pre.present()) group.StoreRows(z, pre);
+      if (!hidden.present()) return;
       group.StoreRows(
           Activate(activation, linear.weight->spec().gated, z).hidden, hidden);
     });
@@ -182,13 +183,17 @@ class EigenBackend final : public Backend {
       const auto [hidden, slopes] =
           Activate(activation, gated, group.RowsOf(pre));
       const Matrix grad_sum = group.TokensOf(grad_y);
-      if (!grad_weights.empty()) {
-        Eigen::VectorXf::Map(&grad_weights[group.first()], group.size()) =
-            grad_sum.cwiseProduct(group.Apply(linear, hidden)).rowwise().sum();
+      Matrix grad_hidden = group.Weighted(grad_sum) * group.Weights(linear);
+      Eigen::VectorXf dots =
+          grad_sum.cwiseProduct(group.Apply(linear, hidden)).rowwise().sum();
+      if (linear.addend.present()) {
+        const Matrix addend = group.RowsOf(linear.addend);
+        grad_hidden += group.Weighted(addend);
+        dots += addend.cwiseProduct(hidden).rowwise().sum();
       }
-      const Matrix grad_out = group.Weighted(grad_sum);
-      group.AddGradients(linear, hidden, grad_out, gradients);
-      const Matrix grad_hidden = grad_out * group.Weights(linear);
+      if (!grad_weights.empty())
+        Eigen::VectorXf::Map(&grad_weights[group.first()], group.size()) = dots;
+      group.AddGradients(linear, hidden, group.Weighted(grad_sum), gradients);
       group.StoreRows(
           slopes.cwiseProduct(grad_hidden.replicate(1, gated ? 2 : 1)),
           grad_pre);

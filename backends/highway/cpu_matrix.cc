@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "moe/base/status.h"
-#include "moe/parameters/row_ranges.h"
 
 namespace moe {
 
@@ -19,6 +19,8 @@ CpuMatrix::CpuMatrix(ParameterSpec given)
     : Parameter(std::move(given)),
       order_(spec().rows(), spec().gated),
       float_tiles_(FloatTilesFor(spec().format)) {
+  // Most of a panel would be padding.
+  if (spec().adapter && spec().rows() <= kHalfPanel) return;
   if (const std::optional<Kernel> kernel = Kernel::For(spec().format)) {
     const Panels panels(*kernel, spec().format, spec().cols());
     packed_.emplace(Packed{
@@ -38,36 +40,76 @@ const Product& CpuMatrix::backward() const {
   return plain_->across_lines;
 }
 
+int64_t CpuMatrix::GroupBytes() const {
+  const int64_t rows = packed_ ? order_.panels() * kPanel : spec().rows();
+  return rows * spec().row_words() * 4;
+}
+
 absl::Status CpuMatrix::Store(Context& context, EncodedRows source) {
   // The source may read the old rows, which stay until the end if they are not
   // this matrix's own.
-  const int64_t rows = packed_ ? order_.panels() * kPanel : spec().rows();
-  const int64_t row_words = spec().row_words();
   Storage fresh;
   if (!storage_.owned())
-    fresh = Storage::Allocate(spec().groups(), rows * row_words * 4);
+    fresh = Storage::Allocate(spec().groups(), GroupBytes());
   const Storage& to = fresh.owned() ? fresh : storage_;
-  const absl::Status status =
-      packed_ ? Pack(context, source, to)
-              : ForEachRange(context, spec(), [&](RowRange range, int worker) {
-                  auto* words =
-                      reinterpret_cast<uint32_t*>(to.MutableGroup(range.group));
-                  return source(range, words + range.first * row_words, worker);
-                });
-  if (!fresh.owned()) return status;
-  if (packed_) {
-    plain_.reset();
-    storage_ = std::move(fresh);
-  } else {
-    UsePlain(std::move(fresh), std::nullopt);
-  }
+  const auto groups =
+      context.scratch().Allocate<PagedGroups::Wanted>(spec().groups());
+  for (int64_t group = 0; group < spec().groups(); ++group)
+    groups[group] = {group, to.MutableGroup(group)};
+  const absl::Status status = Fill(context, source, groups);
+  if (fresh.owned()) UseFilled(std::move(fresh));
   return status;
 }
 
-absl::Status CpuMatrix::Pack(Context& context, EncodedRows source,
-                             const Storage& to) const {
+absl::Status CpuMatrix::AdoptPaged(PagedRows&& rows) {
+  const auto load = [this](Context& context,
+                           std::span<const PagedGroups::Wanted> groups) {
+    const RowReader read = open_paged_();
+    std::vector<Arena> scratch(context.workers());
+    const Arena::Scope scope(context.scratch());
+    return Fill(
+        context,
+        [&](RowRange range, uint32_t* words, int worker) {
+          const Arena::Scope inner(scratch[worker]);
+          return read(range, words, scratch[worker]);
+        },
+        groups);
+  };
+  MOE_ASSIGN_OR_RETURN(std::unique_ptr<Pager> pager,
+                       rows.cache->Add({spec().groups(), GroupBytes(), load,
+                                        std::move(rows.read_ahead)}));
+  open_paged_ = std::move(rows.open);
+  UseFilled(Storage::Page(std::move(pager)));
+  return absl::OkStatus();
+}
+
+void CpuMatrix::UseFilled(Storage storage) {
+  if (!packed_) return UsePlain(std::move(storage), std::nullopt);
+  plain_.reset();
+  storage_ = std::move(storage);
+}
+
+absl::Status CpuMatrix::Fill(
+    Context& context, EncodedRows source,
+    std::span<const PagedGroups::Wanted> groups) const {
+  if (packed_) return Pack(context, source, groups);
+  const int64_t ranges = spec().ranges() / spec().groups();
+  return context.TryTasks(
+      std::ssize(groups) * ranges, [&](int64_t task, int worker) {
+        const auto [group, memory] = groups[task / ranges];
+        const RowRange range = spec().Range(group * ranges + task % ranges);
+        return source(range,
+                      reinterpret_cast<uint32_t*>(memory) +
+                          range.first * spec().row_words(),
+                      worker);
+      });
+}
+
+absl::Status CpuMatrix::Pack(
+    Context& context, EncodedRows source,
+    std::span<const PagedGroups::Wanted> groups) const {
   const Panels& layout = packed_.value().panels;
-  const int64_t panels = spec().groups() * order_.panels();
+  const int64_t panels = std::ssize(groups) * order_.panels();
   // Threads that fault in the same huge page wait for each other, or both clear
   // one.
   constexpr int64_t kTaskBytes = 8 << 20;
@@ -80,7 +122,7 @@ absl::Status CpuMatrix::Pack(Context& context, EncodedRows source,
     absl::Status status;
     for (int64_t i = panels * task / tasks;
          status.ok() && i < panels * (task + 1) / tasks; ++i) {
-      const int64_t group = i / order_.panels();
+      const auto [group, memory] = groups[i / order_.panels()];
       const int64_t panel = i % order_.panels();
       // Zero words stand for zero weights in every format that has a kernel.
       if (panel == order_.panels() - 1 && spec().rows() % kPanel != 0)
@@ -91,9 +133,8 @@ absl::Status CpuMatrix::Pack(Context& context, EncodedRows source,
             status = source({group, first, count},
                             &rows[column * layout.row_words()], worker);
           });
-      layout.Pack(rows.data(),
-                  reinterpret_cast<uint32_t*>(to.MutableGroup(group)) +
-                      panel * layout.panel_words());
+      layout.Pack(rows.data(), reinterpret_cast<uint32_t*>(memory) +
+                                   panel * layout.panel_words());
     }
     return status;
   });
@@ -144,6 +185,12 @@ void CpuMatrix::UsePlain(Storage storage,
 }
 
 void CpuMatrix::ReadEncoded(RowRange range, uint32_t* words) const {
+  if (storage_.pager() != nullptr) {
+    Arena scratch;
+    const absl::Status status = open_paged_()(range, words, scratch);
+    if (!status.ok()) throw DeviceFailure(status);
+    return;
+  }
   const auto* group =
       reinterpret_cast<const uint32_t*>(storage_.Group(range.group));
   const int64_t row_words = spec().row_words();

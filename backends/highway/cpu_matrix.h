@@ -6,7 +6,9 @@
 #define BACKENDS_HIGHWAY_CPU_MATRIX_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 
 #include "moe/kernels/column_product.h"
 #include "moe/kernels/panel_order.h"
@@ -14,6 +16,7 @@
 #include "moe/kernels/row_product.h"
 #include "moe/kernels/turned_product.h"
 #include "moe/parameters/parameter.h"
+#include "moe/weights/expert_cache.h"
 #include "moe/weights/storage.h"
 
 namespace moe {
@@ -38,6 +41,13 @@ class CpuMatrix final : public Parameter {
   }
 
   void ReadEncoded(RowRange range, uint32_t* words) const override;
+  RowReader OpenReader() const override {
+    return storage_.pager() == nullptr ? Parameter::OpenReader()
+                                       : open_paged_();
+  }
+  bool Resident(int64_t group) const override {
+    return storage_.pager() == nullptr || storage_.pager()->Resident(group);
+  }
 
  private:
   struct Packed {
@@ -56,9 +66,16 @@ class CpuMatrix final : public Parameter {
   absl::Status Store(Context& context, EncodedRows source) override;
   absl::Status Adopt(Context& context, const ArrayView& values) override;
   absl::Status AdoptRows(Context& context, Storage rows) override;
+  absl::Status AdoptPaged(PagedRows&& rows) override;
 
+  int64_t GroupBytes() const;
+  // Stores those groups' rows, packed if they can be.
+  absl::Status Fill(Context& context, EncodedRows source,
+                    std::span<const PagedGroups::Wanted> groups) const;
   absl::Status Pack(Context& context, EncodedRows source,
-                    const Storage& to) const;
+                    std::span<const PagedGroups::Wanted> groups) const;
+  // For storage that Fill has written, or will.
+  void UseFilled(Storage storage);
   void UsePlain(Storage storage, const std::optional<ArrayView>& floats);
 
   PanelOrder order_;
@@ -66,6 +83,7 @@ class CpuMatrix final : public Parameter {
   std::optional<Packed> packed_;  // If the format has a kernel.
   std::optional<Plain> plain_;    // If the weights are plain at present.
   Storage storage_;
+  std::function<RowReader()> open_paged_;  // If the storage is paged.
 };
 
 }  // namespace moe

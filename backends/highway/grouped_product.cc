@@ -7,6 +7,7 @@
 
 #include "backends/highway/tasks.h"
 #include "moe/base/clear.h"
+#include "moe/base/status.h"
 #include "moe/simd/quantize.h"
 #include "moe/simd/rows.h"
 
@@ -205,12 +206,10 @@ void ForEachGroupOfTokens(const Plan& plan, int64_t begin, int64_t end,
   }
 }
 
-// Every row's sums, in scratch memory.
-Tensor KeepSums(const GroupedProduct& all, Context& context) {
-  const Tensor sums = context.scratch().AllocateTensor(
-      DType::kF32, all.plan.rows(), all.panels * kPanel);
-  RunTiles(all, context, SumKeeper(sums));
-  return sums;
+// Room for every row's sums.
+Tensor ScratchSums(const GroupedProduct& all, Context& context) {
+  return context.scratch().AllocateTensor(DType::kF32, all.plan.rows(),
+                                          all.panels * kPanel);
 }
 
 // For few rows and many threads: keeps every row's sums, then adds them up. A
@@ -218,7 +217,8 @@ Tensor KeepSums(const GroupedProduct& all, Context& context) {
 void KeepThenSum(const GroupedProduct& all, Context& context,
                  const float* weights, Tensor y) {
   const Plan& plan = all.plan;
-  const Tensor kept = KeepSums(all, context);
+  const Tensor kept = ScratchSums(all, context);
+  RunTiles(all, context, SumKeeper(kept));
   const int64_t wanted = int64_t{2} * context.workers();
   const int64_t ranges = std::min(y.rows, wanted);
   const int64_t width = CeilDiv(all.panels, CeilDiv(wanted, ranges)) * kPanel;
@@ -317,12 +317,39 @@ void RotateRowsBack(const Context& context, Tensor sums, int64_t first,
       });
 }
 
+// Calls body(part) for parts of the product, in order, whose weights are in
+// memory.
+template <typename Body>
+void ForEachWave(const GroupedProduct& all, Context& context,
+                 const Body& body) {
+  if (all.storage.pager() == nullptr) return body(all);
+  const Arena::Scope scope(context.scratch());
+  const std::span<const int64_t> whole = all.plan.offsets;
+  const auto offsets = context.scratch().Allocate<int64_t>(std::ssize(whole));
+  Plan plan = all.plan;
+  plan.offsets = offsets;
+  const absl::Status status = all.storage.pager()->ForEachWave(
+      context, whole, [&](int64_t first, int64_t end) {
+        for (size_t i = 0; i < whole.size(); ++i)
+          offsets[i] = std::clamp(whole[i], whole[first], whole[end]);
+        body({all.product, all.storage, all.order, all.bias, all.panels, plan,
+              all.input, all.by});
+      });
+  if (!status.ok()) throw DeviceFailure(status);
+}
+
 }  // namespace
 
 void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
-  if (!product.rotates_outputs()) return RunTiles(*this, context, sink);
+  const auto run_into = [&](const TileSink& target) {
+    ForEachWave(*this, context, [&](const GroupedProduct& part) {
+      RunTiles(part, context, target);
+    });
+  };
+  if (!product.rotates_outputs()) return run_into(sink);
   const Arena::Scope scope(context.scratch());
-  const Tensor sums = KeepSums(*this, context);
+  const Tensor sums = ScratchSums(*this, context);
+  run_into(SumKeeper(sums));
   RotateRowsBack(context, sums, plan.offsets.front(), [&](int64_t row) {
     for (int64_t panel = 0; panel < panels; ++panel)
       sink.Take({sums.Row(row) + panel * kPanel, row, 1, panel});
@@ -331,12 +358,17 @@ void GroupedProduct::ForEachTile(Context& context, const TileSink& sink) const {
 
 void GroupedProduct::SumInto(Context& context, const float* weights,
                              Tensor y) const {
-  if (!product.rotates_outputs()) return RunSum(*this, context, weights, y);
+  const auto sum_into = [&](Tensor target) {
+    ForEachWave(*this, context, [&](const GroupedProduct& part) {
+      RunSum(part, context, weights, target);
+    });
+  };
+  if (!product.rotates_outputs()) return sum_into(y);
   const Arena::Scope scope(context.scratch());
   const Tensor sums =
       context.scratch().AllocateTensor(DType::kF32, y.rows, panels * kPanel);
   Clear(context, sums);
-  RunSum(*this, context, weights, sums);
+  sum_into(sums);
   RotateRowsBack(context, sums, 0, [&](int64_t row) {
     AddScaled(1, DType::kF32, sums.Row(row), std::span(y.Row(row), y.cols));
   });

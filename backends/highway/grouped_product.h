@@ -1,6 +1,7 @@
 // A product over all the groups of a plan, spread over the threads. Each way of
 // running it is a fixed number of parallel loops, whatever the number of
 // groups. Where the product rotates its outputs, they are rotated back.
+// Paged weights that cannot be read throw a DeviceFailure.
 
 #ifndef BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
 #define BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_

@@ -11,7 +11,6 @@
 #include "backends/highway/grouped_product.h"
 #include "backends/highway/prepare.h"
 #include "backends/highway/weight_gradient.h"
-#include "moe/base/status.h"
 #include "moe/kernels/epilogues.h"
 #include "moe/plugin/backend.h"
 #include "moe/simd/rows.h"
@@ -40,6 +39,15 @@ void PrefetchTile(ConstTensor tensor, const TileSums& sums, int64_t cols) {
   }
 }
 
+void AddToTile(ConstTensor addend, const TileSums& sums) {
+  const int64_t col = sums.panel * kPanel;
+  for (int64_t r = 0; addend.present() && r < sums.count; ++r) {
+    AddScaled(1, addend.type, addend.At(sums.first + r, col),
+              std::span(sums.values + r * kPanel,
+                        std::min(kPanel, addend.cols - col)));
+  }
+}
+
 class Activator final : public TileSink {
  public:
   Activator(const ActivationStage& stage, ConstTensor addend)
@@ -51,12 +59,7 @@ class Activator final : public TileSink {
     PrefetchTile(addend_, sums, kPanel);
   }
   void Take(const TileSums& sums) const override {
-    const int64_t col = sums.panel * kPanel;
-    for (int64_t r = 0; addend_.present() && r < sums.count; ++r) {
-      AddScaled(1, addend_.type, addend_.At(sums.first + r, col),
-                std::span(sums.values + r * kPanel,
-                          std::min(kPanel, addend_.cols - col)));
-    }
+    AddToTile(addend_, sums);
     ActivateTile(stage_, sums);
   }
 
@@ -67,21 +70,24 @@ class Activator final : public TileSink {
 
 class BackwardActivator final : public TileSink {
  public:
-  explicit BackwardActivator(const ActivationBackwardStage& stage)
-      : stage_(stage) {}
+  BackwardActivator(const ActivationBackwardStage& stage, ConstTensor addend)
+      : stage_(stage), addend_(addend) {}
 
   void Expect(const TileSums& sums) const override {
     const int64_t pre_cols = stage_.gated ? 2 * kPanel : kPanel;
     PrefetchTile(stage_.pre, sums, pre_cols);
     PrefetchTile(stage_.grad_pre, sums, pre_cols);
     PrefetchTile(stage_.weighted_hidden, sums, kPanel);
+    PrefetchTile(addend_, sums, kPanel);
   }
   void Take(const TileSums& sums) const override {
+    AddToTile(addend_, sums);
     ActivateTileBackward(stage_, sums);
   }
 
  private:
   ActivationBackwardStage stage_;
+  ConstTensor addend_;
 };
 
 // The input of a matrix's forward product, in scratch memory if need be.
@@ -201,7 +207,6 @@ class HighwayBackend final : public Backend {
                        Tensor hidden, Tensor pre) const override {
     const Arena::Scope scope(context.scratch());
     const CpuMatrix& matrix = MatrixOf(linear);
-    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
     ForwardProduct(plan, linear, InputFor(context, plan, matrix, x), By::kToken)
         .ForEachTile(context,
                      Activator({activation, matrix.spec().gated, hidden, pre},
@@ -218,7 +223,6 @@ class HighwayBackend final : public Backend {
     for (size_t i = 0; i < projections.size(); ++i) {
       const auto& [linear, y] = projections[i];
       const CpuMatrix& matrix = MatrixOf(linear);
-      MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
       size_t alike = 0;
       while (MatrixOf(projections[alike].linear).forward().input() !=
              matrix.forward().input())
@@ -236,7 +240,6 @@ class HighwayBackend final : public Backend {
                              Tensor y) const override {
     const Arena::Scope scope(context.scratch());
     const CpuMatrix& matrix = MatrixOf(linear);
-    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
     ForwardProduct(plan, linear, InputFor(context, plan, matrix, hidden),
                    By::kRow)
         .SumInto(context, WeightsOf(plan), y);
@@ -253,7 +256,6 @@ class HighwayBackend final : public Backend {
     Arena& scratch = context.scratch();
     const Arena::Scope scope(scratch);
     const CpuMatrix& matrix = MatrixOf(linear);
-    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
 
     const int64_t width = matrix.spec().cols();
     const int64_t panels = CeilDiv(width, kPanel);
@@ -272,7 +274,7 @@ class HighwayBackend final : public Backend {
                     : Tensor(),
         .dots = scratch.AllocateTensor(DType::kF32, panels, plan.rows())};
     BackwardProduct(context, plan, matrix, grad_out, By::kToken)
-        .ForEachTile(context, BackwardActivator(stage));
+        .ForEachTile(context, BackwardActivator(stage, linear.addend));
     SumWeightGradients(context, plan, stage.dots, linear, grad_y, grad_weights);
     if (tracked) {
       AddWeightGradient(context, plan, matrix, {grad_out, plan.tokens.data()},
@@ -290,7 +292,6 @@ class HighwayBackend final : public Backend {
                                Gradients& gradients) const override {
     const Arena::Scope scope(context.scratch());
     const CpuMatrix& matrix = MatrixOf(linear);
-    MOE_RETURN_IF_ERROR(matrix.storage().Prepare(plan.offsets));
     const int64_t panels = CeilDiv(x.cols, kPanel);
     const ConstTensor grad_out =
         AsFloats(context, matrix, grad_pre, plan.rows() * panels);

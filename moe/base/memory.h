@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "moe/base/system.h"
 
 namespace moe {
@@ -26,6 +26,9 @@ absl::Status OutOfMemory(std::string_view what);
 
 // Such as "12.3 MB", in powers of 1000.
 std::string BytesText(double bytes);
+
+// From text such as "8GiB", "1.5 GB" or "4096". "8G" is "8GiB", as elsewhere.
+absl::StatusOr<int64_t> ParseBytes(std::string_view text);
 
 }  // namespace moe
 

@@ -19,19 +19,6 @@ namespace {
 constexpr Bounds<int64_t> kWidths{1, kLargestWidth};
 constexpr int64_t kLargestConfig = 1 << 20;
 
-Format ReadFormat(Options& options, const Format& fallback) {
-  Format format = ReadFormatName(options, "weights", fallback, "weight format");
-  format.scale_group = static_cast<int>(
-      options.Int("scale_group", fallback.scale_group,
-                  "weights that share a scale, if the format lets you choose",
-                  {Format::kScaleGroupMultiple, Format::kLargestScaleGroup}));
-  if (format.scale_group % Format::kScaleGroupMultiple != 0) {
-    options.Refuse("scale_group", absl::StrCat("must be a multiple of ",
-                                               Format::kScaleGroupMultiple));
-  }
-  return format;
-}
-
 void ReadExperts(Options& options, LayerConfig& config) {
   ExpertsConfig& experts = config.experts;
   experts.type = options.String("type", experts.type, "kind of expert");
@@ -142,6 +129,19 @@ Format ReadFormatName(Options& options, std::string_view key,
     options.Refuse(key, "cannot be used: " + Format::Problem(names[index]));
   Format format = fallback;
   SetFormat(named.value_or(fallback), format);
+  return format;
+}
+
+Format ReadFormat(Options& options, const Format& fallback) {
+  Format format = ReadFormatName(options, "weights", fallback, "weight format");
+  format.scale_group = static_cast<int>(
+      options.Int("scale_group", fallback.scale_group,
+                  "weights that share a scale, if the format lets you choose",
+                  {Format::kScaleGroupMultiple, Format::kLargestScaleGroup}));
+  if (format.scale_group % Format::kScaleGroupMultiple != 0) {
+    options.Refuse("scale_group", absl::StrCat("must be a multiple of ",
+                                               Format::kScaleGroupMultiple));
+  }
   return format;
 }
 

@@ -98,6 +98,9 @@ inline constexpr std::string_view kOwnFormatSuffix = "_weights";
 Format ReadFormatName(Options& options, std::string_view key,
                       const Format& fallback, std::string_view help);
 
+// The format that the keys `weights` and `scale_group` give.
+Format ReadFormat(Options& options, const Format& fallback);
+
 // A reader for a plugin's part of `section`. It knows the section's other keys,
 // so that it can suggest them for a mistyped one.
 Options PluginOptions(const std::string& section, const Json::Value& options);

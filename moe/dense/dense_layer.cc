@@ -132,7 +132,8 @@ absl::Status DenseLayer::Backward(Context& context, ConstTensor x,
                                       x.rows, config_.inputs));
       if (grad_x.type != DType::kF32)
         return Invalid("the input's gradient must be f32");
-      if (Overlap(grad_x, x) || Overlap(grad_x, grad_y))
+      const bool reads_x = gradients.Tracks(linear_.weight);
+      if ((reads_x && Overlap(grad_x, x)) || Overlap(grad_x, grad_y))
         return Invalid(
             "the input's gradient overlaps what it is computed from");
       FillWithZeros(side, grad_x);
@@ -145,6 +146,12 @@ absl::Status DenseLayer::Backward(Context& context, ConstTensor x,
     gradients.Settle();
     return absl::OkStatus();
   });
+}
+
+absl::Status DenseLayer::BackwardInput(Context& context, ConstTensor grad_y,
+                                       Tensor grad_x) const {
+  Gradients none;
+  return Backward(context, /*x=*/grad_x, grad_y, grad_x, none);
 }
 
 }  // namespace moe

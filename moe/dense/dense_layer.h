@@ -55,6 +55,9 @@ class DenseLayer {
   // Writes `grad_x`, which is f32, if it is present, and adds to `gradients`.
   absl::Status Backward(Context& context, ConstTensor x, ConstTensor grad_y,
                         Tensor grad_x, Gradients& gradients) const;
+  // The same for a layer that is frozen, which needs no input.
+  absl::Status BackwardInput(Context& context, ConstTensor grad_y,
+                             Tensor grad_x) const;
 
   // "weight", [outputs, inputs], and any "bias". Writing one must not overlap
   // any other call.

@@ -21,6 +21,7 @@ struct ConvertingReader {
     MOE_RETURN_IF_ERROR(ReadValues(from, read, range, values, scratch));
     Rounding rounding{.weights = std::ssize(values)};
     to.EncodeRows(values, cols, words);
+    if (!report) return absl::OkStatus();
     for (int64_t i = 0; i < range.count; ++i, words += to.RowWords(cols)) {
       const std::span<const float> row = values.subspan(i * cols, cols);
       to.Decode(words, errors);
@@ -55,26 +56,19 @@ double Rounding::RelativeError() const {
   return squared_errors == 0 ? 0 : std::sqrt(squared_errors / squared_weights);
 }
 
-absl::StatusOr<StoredLayer> Convert(
-    const StoredLayer& layer, const LayerConfig& changed,
+absl::StatusOr<StoredParameter> Convert(
+    const StoredParameter& parameter, const Format& format,
     const std::function<void(const Rounding&)>& report) {
-  MOE_RETURN_IF_ERROR(layer.CheckFits(changed));
-  MOE_ASSIGN_OR_RETURN(const LayerSummary summary, MoELayer::Describe(changed));
-  StoredLayer converted{.config = changed};
-  for (const ParameterSpec& spec : summary.parameters) {
-    const StoredParameter* found = layer.Find(spec.name);
-    if (found == nullptr) return Invalid("the layer has no ", spec.name);
-    StoredParameter& parameter = converted.parameters.emplace_back(*found);
-    if (parameter.spec.format == spec.format) continue;
-    if (!spec.format.can_encode()) {
-      return Invalid(spec.name, " is ", found->spec.format.name(),
-                     ", and nothing can be converted to ", spec.format.name());
-    }
-    parameter = {spec, [source = *found, to = spec.format, report] {
-                   return ConvertingReader{source.spec, to, source.open(),
-                                           report};
-                 }};
+  if (parameter.spec.format == format) return parameter;
+  if (!format.can_encode()) {
+    return Invalid(parameter.spec.name, " is ", parameter.spec.format.name(),
+                   ", and nothing can be converted to ", format.name());
   }
+  StoredParameter converted = parameter;
+  converted.spec.format = format;
+  converted.open = [parameter, format, report] {
+    return ConvertingReader{parameter.spec, format, parameter.open(), report};
+  };
   return converted;
 }
 

@@ -1,4 +1,4 @@
-// A stored layer in another format, converted as its rows are read.
+// A stored parameter in another format, converted as its rows are read.
 
 #ifndef MOE_IO_CONVERT_H_
 #define MOE_IO_CONVERT_H_
@@ -7,7 +7,6 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "moe/config/config.h"
 #include "moe/io/stored_layer.h"
 
 namespace moe {
@@ -23,12 +22,12 @@ struct Rounding {
   double squared_errors = 0;
 };
 
-// `changed` differs from the layer's config in its formats alone. `report` is
-// called, from many threads, for all the rows that change format. Reading
-// one of those weights that is not finite, before or after, is an error.
-absl::StatusOr<StoredLayer> Convert(
-    const StoredLayer& layer, const LayerConfig& changed,
-    const std::function<void(const Rounding&)>& report);
+// `report`, if there is one, is called from many threads for all the rows that
+// change format. Reading one of those weights that is not finite, before or
+// after, is then an error.
+absl::StatusOr<StoredParameter> Convert(
+    const StoredParameter& parameter, const Format& format,
+    const std::function<void(const Rounding&)>& report = {});
 
 }  // namespace moe
 

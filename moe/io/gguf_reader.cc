@@ -225,6 +225,11 @@ absl::StatusOr<Format> GgufTensor::CheckedFormat() const {
           .message());
 }
 
+void GgufTensor::ReadAhead(int64_t first, int64_t count) const {
+  const int64_t row_bytes = GgmlRows::Of(type).value().Bytes(shape.back());
+  file->ReadAhead(offset + first * row_bytes, count * row_bytes);
+}
+
 absl::Status GgufTensor::ReadRows(int64_t first, int64_t count,
                                   const Format& format, uint32_t* words,
                                   Arena& scratch) const {

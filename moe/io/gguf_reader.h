@@ -30,6 +30,8 @@ struct GgufTensor {
   // or CheckedFormat(), which must have succeeded.
   absl::Status ReadRows(int64_t first, int64_t count, const Format& format,
                         uint32_t* words, Arena& scratch) const;
+  // Starts to read such rows in the background.
+  void ReadAhead(int64_t first, int64_t count) const;
 
   absl::Status Error(std::string_view what) const;
 

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <filesystem>
@@ -60,6 +61,15 @@ absl::Status InputFile::Read(int64_t offset, int64_t bytes, void* to) const {
     done += got;
   }
   return absl::OkStatus();
+}
+
+void InputFile::ReadAhead(int64_t offset, int64_t bytes) const {
+  // Linux cuts a request short at the disk's window, which is at least this.
+  constexpr int64_t kWindow = 128 << 10;
+  for (int64_t done = 0; done < bytes; done += kWindow) {
+    posix_fadvise(descriptor_, offset + done, std::min(kWindow, bytes - done),
+                  POSIX_FADV_WILLNEED);
+  }
 }
 
 absl::Status RefuseLfsPointer(const std::filesystem::path& path) {

@@ -28,6 +28,8 @@ class InputFile {
 
   // Reads all of `bytes`, or fails.
   absl::Status Read(int64_t offset, int64_t bytes, void* to) const;
+  // Has the system start to read them, and does not wait.
+  void ReadAhead(int64_t offset, int64_t bytes) const;
 
   const std::string& path() const { return path_; }
   int64_t bytes() const { return bytes_; }

@@ -22,7 +22,6 @@
 namespace moe {
 namespace {
 
-constexpr char kVersionKey[] = "moekit.format_version";
 constexpr std::string_view kLayers = "layers.";
 constexpr std::string_view kConfig = "config";
 
@@ -99,7 +98,8 @@ int64_t VersionFor(const StoredLayer& layer) {
   constexpr std::string_view kFirstFormats[] = {
       "f32", "bf16", "f16", "int8", "fp8", "int4_grouped", "mxfp4"};
   for (const StoredParameter& parameter : layer.parameters) {
-    if (std::ranges::count(kFirstFormats, parameter.spec.format.name()) == 0)
+    if (std::ranges::count(kFirstFormats, parameter.spec.format.name()) == 0 ||
+        parameter.spec.adapter)
       return 2;
   }
   for (const Json::Value* options :
@@ -115,20 +115,23 @@ void AddConfig(SafetensorsWriter& writer, int64_t index,
                const StoredLayer& layer) {
   Json::Value config = layer.config.ToJson();
   config.removeMember("backend");
-  writer.ReplaceOnlyItsOwnKind(kVersionKey);
+  writer.ReplaceOnlyItsOwnKind(kFormatVersionKey);
   const int64_t version = VersionFor(layer);
-  if (version == kLayerFileVersion || !writer.metadata().contains(kVersionKey))
-    writer.SetMetadata(kVersionKey, absl::StrCat(version));
+  if (version == kLayerFileVersion ||
+      !writer.metadata().contains(kFormatVersionKey))
+    writer.SetMetadata(kFormatVersionKey, absl::StrCat(version));
   writer.SetMetadata(absl::StrCat(PrefixOf(index), kConfig),
                      ToJsonText(config));
 }
 
-void AddWhole(SafetensorsWriter& writer, Context& context, int64_t index,
-              const StoredParameter& parameter) {
+}  // namespace
+
+void AddParameter(SafetensorsWriter& writer, Context& context,
+                  const std::string& name, const StoredParameter& parameter) {
   const ParameterSpec& spec = parameter.spec;
   writer.Add(
-      PrefixOf(index) + spec.name, ElementTypeFor(spec.format),
-      ShapeInFile(spec), [parameter, &context](OutputFile& file) {
+      name, ElementTypeFor(spec.format), ShapeInFile(spec),
+      [parameter, &context](OutputFile& file) {
         if (!parameter.spec.held.empty()) {
           return Invalid(
               parameter.spec.name,
@@ -141,11 +144,10 @@ void AddWhole(SafetensorsWriter& writer, Context& context, int64_t index,
       });
 }
 
-absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
-                                       const std::string& prefix,
-                                       const ParameterSpec& spec) {
-  MOE_ASSIGN_OR_RETURN(const StoredTensor tensor,
-                       reader.Get(prefix + spec.name));
+absl::StatusOr<StoredParameter> LocateParameter(const SafetensorsReader& reader,
+                                                const std::string& name,
+                                                const ParameterSpec& spec) {
+  MOE_ASSIGN_OR_RETURN(const StoredTensor tensor, reader.Get(name));
   MOE_RETURN_IF_ERROR(tensor.ExpectType(ElementTypeFor(spec.format)));
   MOE_RETURN_IF_ERROR(tensor.ExpectShape(ShapeInFile(spec)));
   const auto read = [tensor, spec](RowRange range, uint32_t* words, Arena&) {
@@ -153,16 +155,35 @@ absl::StatusOr<StoredParameter> Locate(const SafetensorsReader& reader,
                     range.group * spec.rows() + range.first, range.count,
                     spec.row_words() * int64_t{sizeof *words}, words);
   };
-  return StoredParameter{spec, [read] { return read; }};
+  const auto read_ahead = [tensor, groups = spec.groups()](int64_t group) {
+    const int64_t bytes = tensor.bytes / groups;
+    tensor.file->ReadAhead(tensor.offset + group * bytes, bytes);
+  };
+  return StoredParameter{spec, [read] { return read; }, read_ahead};
 }
 
-}  // namespace
+absl::StatusOr<int64_t> FormatVersionOf(const SafetensorsReader& reader) {
+  if (!LayerFile::Recognizes(reader)) {
+    return Invalid(reader.path(), ": not a moekit file: its metadata has no ",
+                   kFormatVersionKey);
+  }
+  const std::string& text = reader.metadata().at(kFormatVersionKey);
+  int64_t version = 0;
+  if (absl::SimpleAtoi(text, &version) && version >= 1 &&
+      version <= kLayerFileVersion) {
+    return version;
+  }
+  return Invalid(reader.path(), ": has format version ", text,
+                 ", but this moekit reads versions up to ", kLayerFileVersion,
+                 "; open it with a newer moekit");
+}
 
 void AddLayer(SafetensorsWriter& writer, Context& context, int64_t index,
               const StoredLayer& layer) {
   AddConfig(writer, index, layer);
   for (const StoredParameter& parameter : layer.parameters)
-    AddWhole(writer, context, index, parameter);
+    AddParameter(writer, context, PrefixOf(index) + parameter.spec.name,
+                 parameter);
 }
 
 void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
@@ -171,7 +192,8 @@ void AddLayer(GatheringWriter& writer, Context& context, int64_t index,
   for (const StoredParameter& parameter : layer.parameters) {
     const ParameterSpec& spec = parameter.spec;
     if (spec.held.empty()) {
-      AddWhole(writer.whole(), context, index, parameter);
+      AddParameter(writer.whole(), context, PrefixOf(index) + spec.name,
+                   parameter);
       continue;
     }
     writer.AddDivided(*layer.partition, PrefixOf(index) + spec.name,
@@ -202,23 +224,13 @@ absl::Status SaveLayer(Context& context, const MoELayer& layer,
 }
 
 bool LayerFile::Recognizes(const SafetensorsReader& reader) {
-  return reader.metadata().contains(kVersionKey);
+  return reader.metadata().contains(kFormatVersionKey);
 }
 
 absl::StatusOr<LayerFile> LayerFile::Open(const std::filesystem::path& path) {
   MOE_ASSIGN_OR_RETURN(SafetensorsReader reader, SafetensorsReader::Open(path));
-  if (!Recognizes(reader)) {
-    return Invalid(path.string(), ": not a moekit file: its metadata has no ",
-                   kVersionKey);
-  }
   LayerFile file(std::move(reader));
-  const std::string& version = file.reader_.metadata().at(kVersionKey);
-  if (!absl::SimpleAtoi(version, &file.version_) || file.version_ < 1 ||
-      file.version_ > kLayerFileVersion) {
-    return Invalid(path.string(), ": has format version ", version,
-                   ", but this moekit reads versions up to ", kLayerFileVersion,
-                   "; open it with a newer moekit");
-  }
+  MOE_ASSIGN_OR_RETURN(file.version_, FormatVersionOf(file.reader_));
   for (const auto& [key, value] : file.reader_.metadata()) {
     std::string_view rest = key;
     int64_t index = 0;
@@ -249,7 +261,7 @@ absl::StatusOr<StoredLayer> LayerFile::Describe(int64_t index) const {
   StoredLayer layer{.config = *config};
   for (const ParameterSpec& spec : summary->parameters) {
     MOE_ASSIGN_OR_RETURN(layer.parameters.emplace_back(),
-                         Locate(reader_, prefix, spec));
+                         LocateParameter(reader_, prefix + spec.name, spec));
   }
   for (const auto& [name, tensor] : reader_.tensors()) {
     if (absl::StartsWith(name, prefix) &&

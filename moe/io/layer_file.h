@@ -32,6 +32,17 @@ namespace moe {
 
 // Files of this version and of all earlier ones open.
 inline constexpr int64_t kLayerFileVersion = 2;
+inline constexpr char kFormatVersionKey[] = "moekit.format_version";
+
+// Refuses other safetensors files, and those of a newer version.
+absl::StatusOr<int64_t> FormatVersionOf(const SafetensorsReader& reader);
+
+// One parameter as the tensor `name`, and the way back.
+void AddParameter(SafetensorsWriter& writer, Context& context,
+                  const std::string& name, const StoredParameter& parameter);
+absl::StatusOr<StoredParameter> LocateParameter(const SafetensorsReader& reader,
+                                                const std::string& name,
+                                                const ParameterSpec& spec);
 
 // Declares a layer, under tensor names and metadata keys that start with
 // "layers.<index>.", which the caller's own must not. writer.Write() reads it

@@ -37,22 +37,20 @@ fs::path FolderOf(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
+}  // namespace
+
 std::string TemporaryBeside(const fs::path& target) {
   std::random_device random;
   return FolderOf(target) / absl::StrCat(".moe-", absl::Hex(random()),
                                          absl::Hex(random()), ".partial");
 }
 
-// Makes a rename survive a power cut. Some file systems cannot, which is no
-// reason to report a file that is in place as a failure.
-void SyncFolder(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
+absl::Status SyncToDisk(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const int error = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
+  if (descriptor >= 0) close(descriptor);
+  return absl::ErrnoToStatus(error, path.string());
 }
-
-}  // namespace
 
 OutputFile::OutputFile(const fs::path& path) : name_(path.string()) {}
 
@@ -138,7 +136,9 @@ absl::Status OutputFile::Commit() {
   }
   if (std::rename(temporary_.c_str(), target_.c_str()) != 0) return Failure();
   temporary_.clear();
-  SyncFolder(FolderOf(target_));
+  // Makes the rename survive a power cut. Some file systems cannot, which is no
+  // reason to report a file that is in place as a failure.
+  SyncToDisk(FolderOf(target_)).IgnoreError();
   return absl::OkStatus();
 }
 

@@ -51,6 +51,12 @@ class OutputFile {
 absl::Status WriteFile(const std::filesystem::path& path,
                        std::string_view content);
 
+// A fresh name in the same folder, of the kind that is safe to delete.
+std::string TemporaryBeside(const std::filesystem::path& target);
+
+// Flushes a file that someone else wrote, or a folder.
+absl::Status SyncToDisk(const std::filesystem::path& path);
+
 // Whether such a file could be created, for asking before long work.
 absl::Status CheckWritable(const std::filesystem::path& path);
 

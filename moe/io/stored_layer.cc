@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +12,7 @@
 
 #include "absl/strings/match.h"
 #include "moe/base/status.h"
+#include "moe/io/convert.h"
 #include "moe/io/safetensors_reader.h"
 
 namespace moe {
@@ -32,6 +35,29 @@ LayerConfig KeepingScaleGroups(const LayerConfig& stored, LayerConfig changed) {
         *changed.shared_experts.weights);
   }
   return changed;
+}
+
+absl::Status CopyOrInitialize(Context& context, const StoredParameter* stored,
+                              int64_t seed, Parameter& parameter) {
+  return stored != nullptr ? stored->CopyTo(context, parameter)
+                           : parameter.Initialize(context, RandomKey(seed));
+}
+
+bool IsPaged(const ParameterSpec& spec) {
+  return spec.per_expert && spec.shape.size() == 3 && !spec.adapter;
+}
+
+// An expert that lacks one matrix is likely to lack those that follow it.
+std::function<void(int64_t)> ReadAheadFrom(const StoredLayer& layer,
+                                           const StoredParameter& first) {
+  std::vector<std::function<void(int64_t)>> matrices;
+  for (const StoredParameter& parameter : layer.parameters) {
+    if (&parameter >= &first && IsPaged(parameter.spec) && parameter.read_ahead)
+      matrices.push_back(parameter.read_ahead);
+  }
+  return [matrices](int64_t group) {
+    for (const auto& read_ahead : matrices) read_ahead(group);
+  };
 }
 
 }  // namespace
@@ -83,11 +109,8 @@ StoredLayer StoredLayer::Of(const MoELayer& layer) {
   StoredLayer stored{.config = layer.config(), .partition = layer.partition()};
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
     const Parameter* parameter = &layer.parameters()[i];
-    const auto read = [parameter](RowRange range, uint32_t* words, Arena&) {
-      parameter->ReadEncoded(range, words);
-      return absl::OkStatus();
-    };
-    stored.parameters.push_back({parameter->spec(), [read] { return read; }});
+    stored.parameters.push_back(
+        {parameter->spec(), [parameter] { return parameter->OpenReader(); }});
   }
   return stored;
 }
@@ -103,7 +126,7 @@ absl::Status StoredLayer::CheckFits(const LayerConfig& changed) const {
   MOE_ASSIGN_OR_RETURN(const LayerSummary wanted, MoELayer::Describe(changed));
   for (const ParameterSpec& spec : wanted.parameters) {
     const StoredParameter* stored = Find(spec.name);
-    if (stored == nullptr && !BelongsToRouter(spec)) {
+    if (stored == nullptr && !BelongsToRouter(spec) && !spec.adapter) {
       return Invalid("the config needs ", spec.name, ", which the model lacks");
     }
     if (stored != nullptr && stored->spec.shape != spec.shape) {
@@ -136,12 +159,40 @@ absl::StatusOr<MoELayer> StoredLayer::Load(
   return MoELayer::Create(
       context, KeepingScaleGroups(config, changed),
       [&](Context& host, Parameter& parameter) {
-        const StoredParameter* stored = Find(parameter.spec().name);
-        return stored != nullptr
-                   ? stored->CopyTo(host, parameter)
-                   : parameter.Initialize(host, RandomKey(changed.seed));
+        return CopyOrInitialize(host, Find(parameter.spec().name), changed.seed,
+                                parameter);
       },
       parallelism);
+}
+
+absl::StatusOr<MoELayer> StoredLayer::Page(
+    const LayerConfig& changed,
+    const std::shared_ptr<ExpertCache>& cache) const {
+  Context context(changed.backend.threads);
+  return Page(context, changed, cache);
+}
+
+absl::StatusOr<MoELayer> StoredLayer::Page(
+    Context& context, const LayerConfig& changed,
+    const std::shared_ptr<ExpertCache>& cache) const {
+  MOE_RETURN_IF_ERROR(CheckFits(changed));
+  MOE_ASSIGN_OR_RETURN(MoELayer layer, MoELayer::CreateEmpty(KeepingScaleGroups(
+                                           config, changed)));
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    Parameter& parameter = layer.parameters()[i];
+    const ParameterSpec& spec = parameter.spec();
+    const StoredParameter* stored = Find(spec.name);
+    if (stored == nullptr || !IsPaged(spec)) {
+      MOE_RETURN_IF_ERROR(
+          CopyOrInitialize(context, stored, changed.seed, parameter));
+      continue;
+    }
+    MOE_ASSIGN_OR_RETURN(const StoredParameter rows,
+                         Convert(*stored, spec.format));
+    MOE_RETURN_IF_ERROR(
+        parameter.Page({cache, rows.open, ReadAheadFrom(*this, *stored)}));
+  }
+  return layer;
 }
 
 absl::Status StoredModel::CheckIndex(int64_t index) const {

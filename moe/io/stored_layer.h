@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,14 +19,12 @@
 #include "moe/config/config.h"
 #include "moe/layer/layer.h"
 #include "moe/parameters/parameter.h"
+#include "moe/weights/expert_cache.h"
 
 namespace moe {
 
 struct StoredParameter {
-  // Stores rows in the format of `spec`. It is called from many threads, each
-  // with its own `scratch`, and is fastest when groups are read in order.
-  using Reader = std::function<absl::Status(RowRange range, uint32_t* words,
-                                            Arena& scratch)>;
+  using Reader = RowReader;
 
   // Writes `parameter`, which has this shape or holds some of these experts. If
   // it has this format too, the words are kept as they are.
@@ -34,6 +33,8 @@ struct StoredParameter {
   ParameterSpec spec;
   // A reader may hold buffers, so one is opened for each pass.
   std::function<Reader()> open;
+  // Starts to read a group in the background. May be empty.
+  std::function<void(int64_t group)> read_ahead;
 };
 
 // Reads rows of `spec` through `read`, as values.
@@ -50,8 +51,8 @@ struct StoredLayer {
 
   absl::StatusOr<MoELayer> Load() const { return Load(config); }
   // The same weights with another backend, format or router. A new router's own
-  // parameters get their initial values, and the old one's are left out; any
-  // other difference in the parameters is an error.
+  // parameters and new adapters get their initial values, and the old router's
+  // are left out; any other difference in the parameters is an error.
   // The stored format, with the default `scale_group`, keeps the stored one.
   // On ranks, each reads only the experts that it is to hold.
   absl::StatusOr<MoELayer> Load(const LayerConfig& changed,
@@ -59,6 +60,14 @@ struct StoredLayer {
   // The same on the caller's threads. Those above start the config's.
   absl::StatusOr<MoELayer> Load(Context& context, const LayerConfig& changed,
                                 const Parallelism& parallelism = {}) const;
+  // The same, but the routed experts' matrices stay in their files until a pass
+  // needs them, and then take their memory from `cache`. The bits are the same.
+  absl::StatusOr<MoELayer> Page(
+      const LayerConfig& changed,
+      const std::shared_ptr<ExpertCache>& cache) const;
+  absl::StatusOr<MoELayer> Page(
+      Context& context, const LayerConfig& changed,
+      const std::shared_ptr<ExpertCache>& cache) const;
   // Whether Load(changed) would find that the parameters fit.
   absl::Status CheckFits(const LayerConfig& changed) const;
 

@@ -35,6 +35,7 @@ void ActivateTile(const ActivationStage& shared_stage,
                       StoreFloats(hn::Load(d, z + i), pre.type, kept, i, lanes);
                     });
     }
+    if (!hidden.present()) continue;
     void* out = hidden.At(sums.first + r, first_col);
     ForEachVector(std::min(outputs, hidden.cols - first_col),
                   [&](int64_t i, int64_t lanes) MOE_VECTOR_LAMBDA {

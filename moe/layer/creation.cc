@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -35,11 +36,13 @@ MoELayer& MoELayer::operator=(MoELayer&&) noexcept = default;
 MoELayer::~MoELayer() = default;
 
 absl::StatusOr<MoELayer> MoELayer::Compose(
-    const LayerConfig& config, std::shared_ptr<const Partition> partition) {
+    const LayerConfig& config, std::shared_ptr<const Partition> partition,
+    const ParameterSet* base) {
   static std::atomic<uint64_t> layers_made = 0;
   MoELayer layer;
   layer.id_ = ++layers_made;
   layer.parameters_ = ParameterSet(std::move(partition));
+  layer.parameters_.ShareWith(base);
   // A struct gets the same checks as a file.
   for (const Json::Value* options :
        {&config.router.options, &config.experts.options,
@@ -66,6 +69,7 @@ absl::StatusOr<MoELayer> MoELayer::Compose(
     MOE_RETURN_IF_ERROR(
         Branch::Shared(with_one, *layer.backend_, unused).status());
   }
+  layer.parameters_.ShareWith(nullptr);
   return layer;
 }
 
@@ -169,6 +173,23 @@ absl::StatusOr<MoELayer> MoELayer::CreateEmpty(const LayerConfig& config,
       });
   MOE_RETURN_IF_ERROR(parallelism.Report(created.status()));
   return created;
+}
+
+absl::StatusOr<MoELayer> MoELayer::WithOptions(const Json::Value& experts) {
+  return CatchFailures([&]() -> absl::StatusOr<MoELayer> {
+    if (partition() != nullptr)
+      return Invalid("a layer on several ranks cannot share its weights");
+    MOE_RETURN_IF_ERROR(Options("experts", experts).status());
+    LayerConfig config = config_;
+    for (const std::string& key : experts.getMemberNames())
+      config.experts.options[key] = experts[key];
+    MOE_ASSIGN_OR_RETURN(MoELayer layer,
+                         Compose(config, nullptr, &parameters_));
+    MOE_RETURN_IF_ERROR(layer.Place());
+    if (layer.device_ != device_)
+      return Invalid("the layer's own device must be the current one");
+    return layer;
+  });
 }
 
 absl::StatusOr<MoELayer> MoELayer::FromJson(std::string_view config) {

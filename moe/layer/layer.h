@@ -79,6 +79,12 @@ class MoELayer {
   static absl::StatusOr<MoELayer> CreateEmpty(
       const LayerConfig& config, const Parallelism& parallelism = {});
 
+  // This layer with other options for its experts, such as {"lora_rank": 16}.
+  // The two share their weights, but not their adapters, which start empty as
+  // in CreateEmpty. What the weights' specs say, such as `frozen`, stays as it
+  // was.
+  absl::StatusOr<MoELayer> WithOptions(const Json::Value& experts);
+
   // Checks the whole config, plugin options too, and allocates no weights.
   static absl::StatusOr<LayerSummary> Describe(const LayerConfig& config);
 
@@ -181,7 +187,8 @@ class MoELayer {
   // A layer whose parameters have no values yet.
   static absl::StatusOr<MoELayer> Compose(
       const LayerConfig& config,
-      std::shared_ptr<const Partition> partition = nullptr);
+      std::shared_ptr<const Partition> partition = nullptr,
+      const ParameterSet* base = nullptr);
   // The same, for this rank's part.
   static absl::StatusOr<MoELayer> ComposePart(const LayerConfig& config,
                                               const Parallelism& parallelism);

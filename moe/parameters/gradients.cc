@@ -14,7 +14,8 @@ namespace moe {
 
 Gradients::Gradients(const ParameterSet& parameters) {
   for (int64_t i = 0; i < parameters.size(); ++i) {
-    if (parameters[i].spec().trainable) Track(parameters[i]);
+    const ParameterSpec& spec = parameters[i].spec();
+    if (spec.trainable && !spec.frozen) Track(parameters[i]);
   }
 }
 

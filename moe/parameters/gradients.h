@@ -31,7 +31,7 @@ class Gradients {
 
   // Tracks nothing: backward then computes only the input's gradient.
   Gradients() = default;
-  // Tracks every trainable parameter.
+  // Tracks every trainable parameter that is not under an adapter.
   explicit Gradients(const ParameterSet& parameters);
 
   // Starts at zero. The gradient lives in `memory` if that is given: it then

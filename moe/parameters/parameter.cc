@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -125,9 +124,6 @@ absl::Status Parameter::ViewRows(Context& context, Storage rows) {
 }
 
 absl::Status Parameter::AdoptRows(Context& context, Storage rows) {
-  std::vector<int64_t> every_group(spec_.groups() + 1);
-  std::iota(every_group.begin(), every_group.end(), 0);
-  MOE_RETURN_IF_ERROR(rows.Prepare(every_group));
   const Arena::Scope scope(context.scratch());
   const int64_t row_bytes = spec_.row_words() * 4;
   return Store(context, [&](RowRange range, uint32_t* words, int /*worker*/) {
@@ -135,6 +131,18 @@ absl::Status Parameter::AdoptRows(Context& context, Storage rows) {
                 range.count * row_bytes);
     return absl::OkStatus();
   });
+}
+
+absl::Status Parameter::Page(PagedRows rows) {
+  MOE_RETURN_IF_ERROR(
+      CatchFailures([&] { return AdoptPaged(std::move(rows)); }));
+  CountWrite();
+  return absl::OkStatus();
+}
+
+absl::Status Parameter::AdoptPaged(PagedRows&& /*rows*/) {
+  return absl::UnimplementedError(absl::StrCat(
+      spec_.name, " cannot be paged: that needs the backend \"highway\""));
 }
 
 absl::Status Parameter::Assign(Context& context,
@@ -177,6 +185,13 @@ void Parameter::ReadFloats(RowRange range, float* values) const {
                           {values + (done + i) * cols, cols});
     }
   }
+}
+
+RowReader Parameter::OpenReader() const {
+  return [this](RowRange range, uint32_t* words, Arena&) {
+    ReadEncoded(range, words);
+    return absl::OkStatus();
+  };
 }
 
 std::vector<float> Parameter::ToFloats() const {

@@ -7,6 +7,8 @@
 #define MOE_PARAMETERS_PARAMETER_H_
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -21,6 +23,8 @@
 #include "moe/weights/storage.h"
 
 namespace moe {
+
+class ExpertCache;
 
 struct RowRange {
   int64_t group;
@@ -68,6 +72,23 @@ struct ParameterSpec {
   // If the experts are divided among ranks, those that the first dimension
   // counts here. The layer sets it.
   std::vector<int32_t> held;
+  // A factor of a low-rank adapter, which a stored model may lack,
+  bool adapter = false;
+  // and what lies under one: trained only if Gradients::Track is asked to.
+  bool frozen = false;
+};
+
+// Stores rows in some parameter's format. It is called from many threads, each
+// with its own `scratch`, and is fastest when groups are read in order.
+using RowReader = std::function<absl::Status(RowRange range, uint32_t* words,
+                                             Arena& scratch)>;
+
+// Rows that stay in a file until they are needed.
+struct PagedRows {
+  std::shared_ptr<ExpertCache> cache;
+  std::function<RowReader()> open;
+  // Starts to read a group in the background. May be empty.
+  std::function<void(int64_t group)> read_ahead;
 };
 
 class Parameter {
@@ -119,13 +140,19 @@ class Parameter {
   // A write that copies nothing, if the backend can help it: each group of
   // `rows` is that group's rows in the format, one after another.
   absl::Status ViewRows(Context& context, Storage rows);
+  // A write that reads nothing yet. Results have the bits that they would have
+  // after WriteEncoded, and a pass fails if its rows cannot be read.
+  absl::Status Page(PagedRows rows);
   // Leaves the parameter without values.
   void Release() { has_values_ = false; }
 
+  // These throw a DeviceFailure if the rows are paged, and cannot be read.
   virtual void ReadEncoded(RowRange range, uint32_t* words) const = 0;
   void ReadFloats(RowRange range, float* values) const;
   // All the values, in row-major order.
   std::vector<float> ToFloats() const;
+  // For reading many ranges, with errors as statuses. It refers to this object.
+  virtual RowReader OpenReader() const;
 
  protected:
   // For a write that does not go through Store.
@@ -138,6 +165,8 @@ class Parameter {
   virtual absl::Status Adopt(Context& context, const ArrayView& values);
   // For ViewRows. This one stores a copy.
   virtual absl::Status AdoptRows(Context& context, Storage rows);
+  // For Page. This one refuses.
+  virtual absl::Status AdoptPaged(PagedRows&& rows);
 
  private:
   friend class ParameterSet;  // Sets `held` and the device.

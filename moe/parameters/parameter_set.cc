@@ -21,6 +21,13 @@ void ParameterSet::MarkHeld(std::span<const int32_t> experts) {
 }
 
 Parameter* ParameterSet::Add(std::unique_ptr<Parameter> parameter) {
+  const ParameterSpec& spec = parameter->spec();
+  for (int64_t i = 0; base_ != nullptr && i < base_->size(); ++i) {
+    const ParameterSpec& other = (*base_)[i].spec();
+    if (other.name == spec.name && other.shape == spec.shape &&
+        other.format == spec.format && !spec.adapter)
+      return parameters_.emplace_back(base_->parameters_[i]).get();
+  }
   return parameters_.emplace_back(std::move(parameter)).get();
 }
 

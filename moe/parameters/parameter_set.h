@@ -30,6 +30,11 @@ class ParameterSet {
   // Records which experts the per-expert parameters hold.
   void MarkHeld(std::span<const int32_t> experts);
 
+  // Until the next call, Add returns the parameter of that name in `base`, if
+  // it has one of the same shape and format, and not an adapter's. Both sets
+  // then own it.
+  void ShareWith(const ParameterSet* base) { base_ = base; }
+
   // Addresses stay valid for the life of the set, also when it moves.
   Parameter* Add(std::unique_ptr<Parameter> parameter);
   HostParameter* AddHost(ParameterSpec spec);
@@ -57,7 +62,8 @@ class ParameterSet {
   absl::StatusOr<int64_t> IndexOf(std::string_view name) const;
 
   std::shared_ptr<const Partition> partition_;
-  std::vector<std::unique_ptr<Parameter>> parameters_;
+  std::vector<std::shared_ptr<Parameter>> parameters_;
+  const ParameterSet* base_ = nullptr;
 };
 
 }  // namespace moe

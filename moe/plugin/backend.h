@@ -36,9 +36,9 @@ namespace moe {
 struct Linear {
   const Parameter* weight = nullptr;    // [groups, out, in], from NewMatrix.
   const HostParameter* bias = nullptr;  // [groups, out], or null.
-  // Only for Project, which adds addend[r] to z. It has the columns of a
-  // pre-activation, so it can be the `pre` of an adapter's own Project, and its
-  // gradient is `grad_pre`. May be absent.
+  // For an adapter's part; may be absent. Project adds addend[r] to z, so it
+  // has the columns of a pre-activation. ProjectAndSumBackward adds it to
+  // grad_y[t] . W_e, so there it has those of the hidden values.
   ConstTensor addend = {};
 };
 
@@ -78,7 +78,7 @@ class Backend {
   virtual int64_t PreActivationWidth(const ParameterSpec& spec) const = 0;
 
   // hidden[r] = activation(linear(x[t])). Also keeps linear(x[t]) in pre[r], if
-  // `pre` is present.
+  // `pre` is present. `hidden` may then be absent.
   virtual absl::Status Project(Context& context, const Plan& plan,
                                ConstTensor x, const Linear& linear,
                                const Activation& activation, Tensor hidden,

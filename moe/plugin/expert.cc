@@ -24,11 +24,13 @@ Linear Expert::Setup::AddLinear(std::string_view name,
       .gated = shape.gated,
       .per_expert = routed,
       .initial_deviation = 1 / std::sqrt(static_cast<float>(shape.inputs)),
+      .frozen = shape.frozen,
   }));
   if (shape.bias) {
     linear.bias = parameters.AddHost({.name = full_name + "_bias",
                                       .shape = {count, rows},
-                                      .per_expert = routed});
+                                      .per_expert = routed,
+                                      .frozen = shape.frozen});
   }
   return linear;
 }

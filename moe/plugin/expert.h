@@ -31,6 +31,7 @@ struct LinearShape {
   int64_t inputs;
   bool gated = false;
   bool bias = false;
+  bool frozen = false;
 };
 
 class Expert {

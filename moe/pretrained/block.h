@@ -5,11 +5,13 @@
 #define MOE_PRETRAINED_BLOCK_H_
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "moe/io/safetensors_reader.h"
@@ -44,6 +46,17 @@ class Block {
 
   bool WasTaken(std::string_view full_name) const {
     return taken_.contains(full_name);
+  }
+
+  // The full names of those that were taken or ignored, sorted.
+  std::vector<std::string> Taken() const {
+    return {taken_.begin(), taken_.end()};
+  }
+
+  // As Shards::Packed.
+  absl::StatusOr<std::optional<ParameterSpec>> Packed(
+      std::string_view name) const {
+    return shards_.Packed(FullName(name));
   }
 
   // The files that hold the tensors under `prefix`.

@@ -74,7 +74,11 @@ StoredParameter Bind(const ParameterSpec& spec, const Source& source) {
     }
     return absl::OkStatus();
   };
-  return {spec, [read] { return read; }};
+  const auto read_ahead = [=](int64_t group) {
+    for (const GgufTensor& part : source)
+      part.ReadAhead(group * rows_each, rows_each);
+  };
+  return {spec, [read] { return read; }, read_ahead};
 }
 
 class LayerReader {
@@ -297,6 +301,23 @@ class GgufModel final : public PublishedModel {
     return absl::StrCat(architecture_.name, " in GGUF");
   }
   std::vector<int64_t> Layers() const override { return layers_; }
+
+  absl::StatusOr<std::vector<RoutedExperts>> Experts() const override {
+    std::vector<RoutedExperts> all;
+    for (const int64_t index : layers_) {
+      MOE_ASSIGN_OR_RETURN(const StoredLayer layer, Layer(index));
+      const std::string block = absl::StrCat("blk.", index, ".");
+      all.push_back(
+          RoutedExperts::Of(layer, block, {block + "ffn_down_exps.weight"}));
+    }
+    return all;
+  }
+
+  std::vector<std::string> DenseNames() const override {
+    std::vector<std::string> names;
+    for (const auto& [name, tensor] : file_.tensors()) names.push_back(name);
+    return names;
+  }
 
   absl::StatusOr<StoredDense> Dense(std::string_view name) const override {
     const auto found = file_.tensors().find(name);

@@ -67,6 +67,13 @@ struct Grid {
   absl::Status Read(Rows wanted, int64_t stride, void* to, GridCache& cache,
                     Arena& scratch) const;
 
+  // Starts to read the array, if there is one, in the background.
+  void ReadAhead() const {
+    if (tensor.file == nullptr) return;
+    const int64_t bytes = rows * row_bytes();
+    tensor.file->ReadAhead(tensor.offset + index * bytes, bytes);
+  }
+
   int64_t row_bytes() const { return cols * SizeOf(tensor.type); }
 
   StoredTensor tensor;

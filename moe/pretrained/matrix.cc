@@ -58,6 +58,26 @@ void ForEachBlock(const Matrix& matrix, int64_t group, const Body& body) {
     body(i, i * group / matrix.tile.cols);
 }
 
+absl::Status ReadWords(const Matrix& matrix, Rows wanted, const Format& format,
+                       uint32_t* words, GridCache& cache, Arena& scratch) {
+  const Grid& grid = matrix.elements;
+  if (format == matrix.words_format)
+    return grid.Read(wanted, grid.row_bytes(), words, cache, scratch);
+  if (format != Format())
+    return grid.tensor.Error("has another scale group than its neighbours");
+  const Arena::Scope scope(scratch);
+  const auto stored = scratch.Allocate<uint32_t>(wanted.count * grid.cols);
+  MOE_RETURN_IF_ERROR(
+      grid.Read(wanted, grid.row_bytes(), stored.data(), cache, scratch));
+  for (int64_t i = 0; i < wanted.count; ++i) {
+    const std::span row(reinterpret_cast<float*>(words) + i * matrix.cols,
+                        matrix.cols);
+    matrix.words_format.Decode(&stored[i * grid.cols], row);
+    for (float& value : row) value *= matrix.factor;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Matrix Matrix::InStack(int64_t index) const {
@@ -70,7 +90,17 @@ Matrix Matrix::InStack(int64_t index) const {
   return matrix;
 }
 
+void Matrix::ReadAhead() const {
+  elements.ReadAhead();
+  scales.ReadAhead();
+  for (const std::optional<Grid>* grid : {&zero_points, &offsets}) {
+    if (*grid) (*grid)->ReadAhead();
+  }
+}
+
 Format Matrix::ExactFormat() const {
+  if (encoding == Encoding::kWords)
+    return factor == 1 ? words_format : Format();
   if (encoding == Encoding::kFloats) {
     const Format stored = FormatFor(elements.tensor.type).value_or(Format());
     // Halving a small f16 would round it.
@@ -88,6 +118,8 @@ Format Matrix::ExactFormat() const {
 
 absl::Status Matrix::Read(Rows wanted, const Format& format, uint32_t* words,
                           GridCache& cache, Arena& scratch) const {
+  if (encoding == Encoding::kWords)
+    return ReadWords(*this, wanted, format, words, cache, scratch);
   const int64_t row_words = format.RowWords(cols);
   if (encoding == Encoding::kFloats && factor == 1 &&
       ElementTypeFor(format) == elements.tensor.type && !format.quantized()) {

@@ -20,6 +20,7 @@ enum class Encoding : uint8_t {
   kE2M1,
   // Unsigned. With no zero points or offsets, the middle code stands for zero.
   kIntegers,
+  kWords,  // Of one of our formats.
 };
 
 // How codes lie in the elements.
@@ -45,6 +46,9 @@ struct Matrix {
   absl::Status Read(Rows wanted, const Format& format, uint32_t* words,
                     GridCache& cache, Arena& scratch) const;
 
+  // Starts to read it in the background.
+  void ReadAhead() const;
+
   // Matrix `index` of a stack whose first this is.
   Matrix InStack(int64_t index) const;
 
@@ -52,6 +56,7 @@ struct Matrix {
   int64_t rows = 0;
   int64_t cols = 0;
   Grid elements;
+  Format words_format;  // Only for kWords.
 
   // These are only for codes.
   int bits = 4;

@@ -37,6 +37,9 @@ constexpr Layout kLayouts[] = {
   {"dbrx", "experts.mlp.", "w1", "v1", "w2", Layout::kFlat | Layout::kDownTransposed},
   {"granite", "", "", "input_linear.weight", "output_linear.weight"},
   {"stacked", "", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
+  // moekit's own packed file.
+  {"packed", "experts.", "", "gate_up", "down"},
+  {"packed_plain", "experts.", "", "up", "down"},
   // MLX stacks them, whatever the family does.
   {"mlx", "switch_mlp.", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
   {"mlx_experts", "experts.", "gate_proj.weight", "up_proj.weight", "down_proj.weight"},
@@ -86,10 +89,10 @@ Network Network::Routed(const Block& block, std::string_view layout,
     return Network(Layout::Named(name), Layout::Named(name).prefix, shape);
   };
   if (in(layout).IsIn(block)) return in(layout);
-  for (const char* other : shape.gated
-                               ? std::vector{"fused", "proj", "w123", "mlx",
-                                             "mlx_experts", "mlx_gemma"}
-                               : std::vector{"fused_plain", "mlx_plain"}) {
+  for (const char* other :
+       shape.gated ? std::vector{"fused", "proj", "w123", "mlx", "mlx_experts",
+                                 "mlx_gemma", "packed"}
+                   : std::vector{"fused_plain", "mlx_plain", "packed_plain"}) {
     if (in(other).IsIn(block)) return in(other);
   }
   return in(layout);

@@ -15,6 +15,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "moe/base/status.h"
 #include "moe/io/gguf_reader.h"
 #include "moe/io/layer_file.h"
@@ -81,6 +82,26 @@ class Checkpoint final : public PublishedModel {
     MOE_RETURN_IF_ERROR(CheckIndex(index));
     MOE_RETURN_IF_ERROR(config_.RowFor(index).status());
     return ShardsOf({*shards_, places_.at(index)}, config_.names());
+  }
+
+  absl::StatusOr<std::vector<RoutedExperts>> Experts() const override {
+    std::vector<RoutedExperts> all;
+    for (const auto& [index, place] : places_) {
+      MOE_ASSIGN_OR_RETURN(
+          all.emplace_back(),
+          ReadRoutedExperts(config_, schemes_, index, {*shards_, place}));
+    }
+    return all;
+  }
+
+  std::vector<std::string> DenseNames() const override {
+    std::vector<std::string> modules;
+    for (std::string_view name : shards_->Under("")) {
+      for (const char* leaf : {".weight", ".weight_packed", ".qweight"}) {
+        if (absl::ConsumeSuffix(&name, leaf)) modules.emplace_back(name);
+      }
+    }
+    return modules;
   }
 
   absl::StatusOr<StoredDense> Dense(std::string_view name) const override {

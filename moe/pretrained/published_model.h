@@ -3,19 +3,12 @@
 #ifndef MOE_PRETRAINED_PUBLISHED_MODEL_H_
 #define MOE_PRETRAINED_PUBLISHED_MODEL_H_
 
-#include <string_view>
-
-#include "absl/status/statusor.h"
 #include "moe/io/stored_layer.h"
-#include "moe/pretrained/read_dense.h"
+#include "moe/pretrained/model_weights.h"
 
 namespace moe::pretrained {
 
-class PublishedModel : public StoredModel {
- public:
-  // For ReadDense.
-  virtual absl::StatusOr<StoredDense> Dense(std::string_view name) const = 0;
-};
+class PublishedModel : public StoredModel, public ModelWeights {};
 
 }  // namespace moe::pretrained
 

@@ -155,8 +155,9 @@ absl::Status ReadMethod(const Json::Value& config, Quantization& result) {
   }
   MOE_RETURN_IF_ERROR(CheckAmong(config, "quant_method",
                                  {"awq", "compressed-tensors", "fp8", "gptq",
-                                  "modelopt", "mxfp4", "mxfp8"}));
+                                  "modelopt", "moekit", "mxfp4", "mxfp8"}));
   const std::string method = Spelling(config["quant_method"]);
+  if (method == "moekit") return absl::OkStatus();  // Its file says it all.
   if (method == "awq") return ReadAwq(config, result);
   if (method == "gptq") return ReadGptq(config, result);
   if (method == "modelopt") return ReadModelOpt(config, result);

@@ -1,5 +1,6 @@
 #include "moe/pretrained/read_block.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <numeric>
 #include <optional>
@@ -66,6 +67,12 @@ class BlockReader {
     MOE_RETURN_IF_ERROR(Within(absl::StrCat(model_.path(), ", layer ", layer_),
                                layer.status()));
     return layer;
+  }
+
+  absl::StatusOr<RoutedExperts> ReadExperts() {
+    for_host_ = true;
+    MOE_ASSIGN_OR_RETURN(const StoredLayer layer, Read());
+    return RoutedExperts::Of(layer, block_.FullName(""), routed_tensors_);
   }
 
  private:
@@ -138,6 +145,7 @@ class BlockReader {
   }
 
   absl::Status ReadRouted() {
+    const std::vector<std::string> others = block_.Taken();
     Json::Value& experts = config_["experts"] = row_["experts"];
     Amend(experts, row_["routed"]);
     MOE_ASSIGN_OR_RETURN(const auto latent,
@@ -157,6 +165,10 @@ class BlockReader {
     MOE_RETURN_IF_ERROR(
         network.Take(block_, schemes_, width_, "experts", sources_));
     network.IgnoreExperts(block_, count_, identities_);
+    routed_tensors_ = block_.Taken();
+    std::erase_if(routed_tensors_, [&](const std::string& name) {
+      return std::ranges::binary_search(others, name);
+    });
     if (inner > 0) {
       MOE_RETURN_IF_ERROR(TakeMatrix("experts.latent_down", Name("latent_down"),
                                      {inner, d_model_}));
@@ -196,7 +208,7 @@ class BlockReader {
     shared["count"] = counted ? width / width_ : 1;
     shared["hidden"] = counted ? width_ : width;
     config_["shared_experts"] = shared;
-    if (row_["average"].asBool()) HalveOutput();
+    if (row_["average"].asBool() && !for_host_) HalveOutput();
     if (!shared["gated"].asBool()) return absl::OkStatus();
     return TakeMatrix("shared_gate.weight", Name("shared_gate"), {1, d_model_});
   }
@@ -294,6 +306,8 @@ class BlockReader {
   int64_t width_ = 0;
   Json::Value config_;
   Sources sources_;
+  bool for_host_ = false;  // Which combines the branches itself.
+  std::vector<std::string> routed_tensors_;
 };
 
 }  // namespace
@@ -342,6 +356,12 @@ absl::StatusOr<StoredLayer> ReadBlock(const ModelConfig& model,
                                       const Schemes& schemes, int64_t layer,
                                       Block block) {
   return BlockReader(model, schemes, layer, std::move(block)).Read();
+}
+
+absl::StatusOr<RoutedExperts> ReadRoutedExperts(const ModelConfig& model,
+                                                const Schemes& schemes,
+                                                int64_t layer, Block block) {
+  return BlockReader(model, schemes, layer, std::move(block)).ReadExperts();
 }
 
 }  // namespace moe::pretrained

@@ -12,6 +12,7 @@
 #include "moe/io/stored_layer.h"
 #include "moe/pretrained/block.h"
 #include "moe/pretrained/model_config.h"
+#include "moe/pretrained/model_weights.h"
 #include "moe/pretrained/schemes.h"
 
 namespace moe::pretrained {
@@ -27,6 +28,10 @@ std::set<std::string> ShardsOf(const Block& block, const Json::Value& names);
 absl::StatusOr<StoredLayer> ReadBlock(const ModelConfig& model,
                                       const Schemes& schemes, int64_t layer,
                                       Block block);
+
+absl::StatusOr<RoutedExperts> ReadRoutedExperts(const ModelConfig& model,
+                                                const Schemes& schemes,
+                                                int64_t layer, Block block);
 
 // Names the plainest of our routers that has the options that are in use.
 void ChooseRouterType(Json::Value& router);

@@ -92,6 +92,8 @@ class MatrixReader {
   absl::StatusOr<Matrix> Read() {
     MOE_ASSIGN_OR_RETURN(matrix_.elements.tensor,
                          block_.Take(Schemes::ElementsName(block_, name_)));
+    MOE_ASSIGN_OR_RETURN(const auto packed, block_.Packed(name_));
+    if (packed) return ReadWords(*packed);
     MOE_ASSIGN_OR_RETURN(const Scheme scheme,
                          SchemeOf(elements(), quantization_));
     // Codes that share an element say themselves which way they lie.
@@ -105,6 +107,18 @@ class MatrixReader {
   }
 
  private:
+  absl::StatusOr<Matrix> ReadWords(const ParameterSpec& spec) {
+    matrix_.encoding = Encoding::kWords;
+    matrix_.words_format = spec.format;
+    if (spec.cols() != shape_.cols) {
+      return elements().Error(absl::StrCat(
+          "has ", spec.cols(), " inputs, but must have ", shape_.cols));
+    }
+    MOE_RETURN_IF_ERROR(elements().ExpectType(ElementType::kU32));
+    MOE_RETURN_IF_ERROR(Fit(matrix_.elements, shape_.rows, spec.row_words()));
+    return matrix_;
+  }
+
   absl::Status ReadAs(Scheme scheme) {
     switch (scheme) {
       case Scheme::kFloats:
@@ -381,6 +395,11 @@ absl::StatusOr<StoredTensor> Schemes::Unpacked(Block& block,
                                                const std::string& name) const {
   MOE_ASSIGN_OR_RETURN(StoredTensor tensor,
                        block.Take(ElementsName(block, name)));
+  MOE_ASSIGN_OR_RETURN(const auto packed, block.Packed(name));
+  if (packed) {
+    tensor.shape = packed->shape;
+    return tensor;
+  }
   MOE_ASSIGN_OR_RETURN(const Scheme scheme, SchemeOf(tensor, quantization_));
   // The sides of an empty tensor may be of any size.
   if (tensor.shape.size() < 2 || tensor.bytes == 0) return tensor;

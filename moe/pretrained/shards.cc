@@ -5,6 +5,7 @@
 #include <iterator>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/io/input_file.h"
+#include "moe/pretrained/packed_file.h"
 
 namespace moe::pretrained {
 namespace {
@@ -78,6 +80,12 @@ absl::StatusOr<std::unique_ptr<Shards>> Shards::Open(const fs::path& folder) {
   // In transformers' order of preference.
   if (std::ranges::binary_search(files, kSingleFile)) {
     MOE_RETURN_IF_ERROR(shards->ListTensors({kSingleFile}));
+    MOE_ASSIGN_OR_RETURN(shards->packed_file_,
+                         PackedFileOf(*shards->Reader(kSingleFile)));
+    if (const std::optional<std::string>& packed = shards->packed_file_) {
+      MOE_RETURN_IF_ERROR(shards->Reader(*packed).status());
+      MOE_RETURN_IF_ERROR(shards->ListTensors({*packed}));
+    }
   } else if (std::ranges::binary_search(files, kIndex)) {
     MOE_RETURN_IF_ERROR(shards->ReadIndex(folder / kIndex));
   } else if (!loose.empty()) {
@@ -98,6 +106,8 @@ std::set<std::string> Shards::Files(const fs::path& folder) {
     return files;
   }
   const std::vector<std::string> names = ListFolder(folder);
+  const auto packed = PackedFileOf(folder / kSingleFile).value_or(std::nullopt);
+  if (packed) files.insert(*packed);
   if (std::ranges::binary_search(names, kSingleFile)) return files;
   std::ranges::copy_if(names, std::inserter(files, files.end()), IsShard);
   return files;
@@ -183,6 +193,15 @@ absl::StatusOr<StoredTensor> Shards::Get(const std::string& name) const {
           : Lacks(absl::StrCat(found->second, ", the shard that holds \"", name,
                                "\""));
   return absl::UnavailableError(reason.message());
+}
+
+absl::StatusOr<std::optional<ParameterSpec>> Shards::Packed(
+    const std::string& name) const {
+  if (!Has(name) || ShardOf(name) != packed_file_) return std::nullopt;
+  MOE_ASSIGN_OR_RETURN(ParameterSpec spec,
+                       PackedSpec(*Reader(ShardOf(name)), name));
+  if (!spec.format.quantized()) return std::nullopt;
+  return spec;
 }
 
 absl::Status Shards::Lacks(std::string_view what) const {

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -17,6 +18,7 @@
 
 #include "absl/status/statusor.h"
 #include "moe/io/safetensors_reader.h"
+#include "moe/parameters/parameter.h"
 
 namespace moe::pretrained {
 
@@ -43,6 +45,10 @@ class Shards {
   // shard is, or may be, absent or broken.
   absl::StatusOr<StoredTensor> Get(const std::string& name) const;
 
+  // If the tensor is in moekit's packed file and quantised, what it stands for.
+  absl::StatusOr<std::optional<ParameterSpec>> Packed(
+      const std::string& name) const;
+
   // Says that the folder `lacks` something, and why it may.
   absl::Status Lacks(std::string_view what) const;
 
@@ -55,6 +61,7 @@ class Shards {
 
   std::filesystem::path folder_;
   SafetensorsReader::ByName<std::string> shard_of_;
+  std::optional<std::string> packed_file_;
   std::string doubt_;  // Why that list may be incomplete.
   mutable std::mutex mutex_;
   mutable std::map<std::string, absl::StatusOr<SafetensorsReader>> readers_;

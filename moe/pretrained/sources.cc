@@ -73,7 +73,12 @@ StoredParameter Bind(const ParameterSpec& spec, Source source) {
                         scratch);
     };
   };
-  return {spec, open};
+  const auto read_ahead = [=](int64_t group) {
+    const int64_t each = std::ssize(*shared) / spec.groups();
+    for (int64_t i = group * each; i < (group + 1) * each; ++i)
+      (*shared)[i].matrix.ReadAhead();
+  };
+  return {spec, open, read_ahead};
 }
 
 }  // namespace moe::pretrained

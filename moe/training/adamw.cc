@@ -176,7 +176,7 @@ absl::StatusOr<AdamW> AdamW::Create(ParameterSet& parameters,
   optimizer.partition_ = parameters.partition();
   for (int64_t i = 0; i < parameters.size(); ++i) {
     const ParameterSpec& spec = parameters[i].spec();
-    if (!spec.trainable ||
+    if (!spec.trainable || spec.frozen ||
         std::ranges::any_of(frozen, [&](const std::string& prefix) {
           return Covers(prefix, spec.name);
         })) {

@@ -23,10 +23,14 @@ Storage Storage::Borrow(const void* first, int64_t group_stride_bytes) {
   return storage;
 }
 
-Storage Storage::Borrow(std::vector<const void*> groups,
-                        std::shared_ptr<const Pager> pager) {
+Storage Storage::Borrow(std::vector<const void*> groups) {
   Storage storage;
   storage.groups_ = std::move(groups);
+  return storage;
+}
+
+Storage Storage::Page(std::unique_ptr<Pager> pager) {
+  Storage storage;
   storage.pager_ = std::move(pager);
   return storage;
 }

@@ -1,5 +1,5 @@
 // Where a stack of matrices lies: an address for each expert, in main memory
-// that is owned, borrowed, or mapped from a file. It knows nothing of what the
+// that is owned, borrowed, or paged from a file. It knows nothing of what the
 // bytes mean.
 
 #ifndef MOE_WEIGHTS_STORAGE_H_
@@ -7,25 +7,31 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
 #include "moe/base/buffer.h"
+#include "moe/base/context.h"
 
 namespace moe {
 
-// Learns which experts a product will read, before it starts.
+// Groups that have an address only while they are in use.
 class Pager {
  public:
   virtual ~Pager() = default;
 
-  // Expert g is read if offsets[g] < offsets[g + 1]. An error fails the call.
-  // Calls on several threads may overlap.
-  virtual absl::Status Prepare(std::span<const int64_t> offsets) const = 0;
+  // Calls use(first, end) for rising ranges that cover each group g with
+  // offsets[g] < offsets[g + 1]. During a call, those of its range are in
+  // memory. Any number of threads may do this at once.
+  virtual absl::Status ForEachWave(
+      Context& context, std::span<const int64_t> offsets,
+      absl::FunctionRef<void(int64_t first, int64_t end)> use) = 0;
+
+  virtual const std::byte* Group(int64_t group) const = 0;
+  virtual bool Resident(int64_t group) const = 0;
 };
 
 class Storage {
@@ -35,22 +41,20 @@ class Storage {
   // Uninitialised.
   static Storage Allocate(int64_t groups, int64_t group_bytes);
 
-  // The memory must outlast every use. The pager, if any, is kept as long.
+  // The memory must outlast every use.
   static Storage Borrow(const void* first, int64_t group_stride_bytes);
-  static Storage Borrow(std::vector<const void*> groups,
-                        std::shared_ptr<const Pager> pager = nullptr);
+  static Storage Borrow(std::vector<const void*> groups);
 
-  // `group_bytes` from each of `offsets`. The system reads the experts of a
-  // plan ahead, and may drop them again when it runs short of memory.
-  static absl::StatusOr<Storage> Map(const std::filesystem::path& path,
-                                     std::span<const int64_t> offsets,
-                                     int64_t group_bytes);
+  static Storage Page(std::unique_ptr<Pager> pager);
 
   bool owned() const { return owned_.bytes() > 0; }
+  // Null unless it is paged.
+  Pager* pager() const { return pager_.get(); }
   // Whether it has an address for each of so many groups, aligned to a word.
   bool HasWordsFor(int64_t groups) const;
 
   const std::byte* Group(int64_t group) const {
+    if (pager_ != nullptr) return pager_->Group(group);
     return groups_.empty() ? first_ + group * stride_
                            : static_cast<const std::byte*>(groups_[group]);
   }
@@ -59,17 +63,13 @@ class Storage {
     return owned_.As<std::byte>() + group * stride_;
   }
 
-  absl::Status Prepare(std::span<const int64_t> offsets) const {
-    return pager_ == nullptr ? absl::OkStatus() : pager_->Prepare(offsets);
-  }
-
  private:
   // Evenly spaced groups need no list.
   const std::byte* first_ = nullptr;
   int64_t stride_ = 0;
   std::vector<const void*> groups_;
   Buffer owned_;
-  std::shared_ptr<const Pager> pager_;
+  std::unique_ptr<Pager> pager_;
 };
 
 }  // namespace moe

@@ -38,6 +38,7 @@ constexpr const char* kResidentRouters[] = {
     R"({"router": {"logit_cap": 2, "input_norm": true, "expert_scale": true},
         "experts": {"identity_count": 2, "weigh_input": true, "latent": 13,
                     "output_bias": true, "weights": "int4"}})",
+    R"({"experts": {"lora_rank": 8, "lora_format": "bf16", "weights": "int8"}})",
 };
 
 MoELayer NewLayer(std::string_view changes = "{}",

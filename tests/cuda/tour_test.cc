@@ -44,7 +44,7 @@ TEST(Tour, OfTheOptions) {
       "router": {"type": "node_limited", "node_groups": 2, "max_nodes_per_token": 1,
                  "logit_cap": 2, "input_norm": true, "expert_scale": true},
       "experts": {"identity_count": 2, "weigh_input": true, "latent": 13,
-                  "bias": true, "output_bias": true},
+                  "bias": true, "output_bias": true, "lora_rank": 3},
       "shared_experts": {"count": 1, "gated": true}})");
   ExpectRightBothWays(layer);
   // The sort has several chunks.

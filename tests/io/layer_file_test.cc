@@ -292,15 +292,25 @@ TEST(StoredLayer, TakesAnotherRouterButNotOtherExperts) {
                  "of shape [2, 8, 131], but the model's is [2, 6, 131]");
 }
 
+StoredLayer Converted(const MoELayer& layer, const LayerConfig& config,
+                      const std::function<void(const Rounding&)>& report) {
+  StoredLayer stored = StoredLayer::Of(layer);
+  stored.config = config;
+  for (StoredParameter& parameter : stored.parameters) {
+    if (parameter.spec.name.starts_with("experts.") &&
+        parameter.spec.shape.size() == 3)
+      parameter = Convert(parameter, config.experts.weights, report).value();
+  }
+  return stored;
+}
+
 TEST(Convert, EqualsQuantisingAtLoadAndReportsItsError) {
   const MoELayer layer = MoELayer::Create(Config("f32")).value();
   LayerConfig config = Config("int4");
   config.backend.threads = 1;
   Rounding rounding;
   const StoredLayer converted =
-      Convert(StoredLayer::Of(layer), config, [&](const Rounding& part) {
-        rounding += part;
-      }).value();
+      Converted(layer, config, [&](const Rounding& part) { rounding += part; });
   const auto after = ValuesOf(converted.Load().value());
   EXPECT_EQ(after, ValuesOf(StoredLayer::Of(layer).Load(config).value()));
 
@@ -327,8 +337,7 @@ TEST(Convert, RefusesAWeightThatWouldNotBeFinite) {
     values.back() = weight;
     ASSERT_OK(down.Assign(context, values));
     EXPECT_REFUSED(
-        Convert(StoredLayer::Of(layer), Config(format), [](const Rounding&) {})
-            ->Load(),
+        Converted(layer, Config(format), [](const Rounding&) {}).Load(),
         "row 130 of expert 1 in experts.down");
   }
 }

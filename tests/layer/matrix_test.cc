@@ -154,6 +154,9 @@ constexpr const char* kOptions[] = {
     R"({"experts": {"activated_limit": 0.4}})",
     R"({"experts": {"type": "mlp", "bias": true}})",
     R"({"experts": {"type": "mlp", "activation": "relu2"}})",
+    R"({"experts": {"lora_rank": 3, "bias": true}, "shared_experts": {"count": 1}})",
+    R"({"experts": {"down_lora_rank": 70, "weigh_input": true}})",
+    R"({"experts": {"type": "mlp", "up_lora_rank": 1}})",
     R"({"experts": {"identity_count": 3}})",
     R"({"experts": {"weigh_input": true, "bias": true}})",
     R"({"experts": {"latent": 13}, "shared_experts": {"count": 1}})",
@@ -170,6 +173,18 @@ TEST(Options, EachMatchesTheModel) {
     const LayerConfig config = Small(changes);
     ExpectMatchOnEachBackend(config, Sample::Random(23, config.d_model));
   }
+}
+
+TEST(Adapters, MatchTheModelOverEveryFormatOnEveryTarget) {
+  LayerConfig config = Small(R"({"experts": {"lora_rank": 16}})");
+  OnEachVariant([&](std::string_view target) {
+    SCOPED_TRACE(target);
+    for (const std::string& format : Format::Names()) {
+      SetFormat(config, format);
+      config.experts.options["lora_format"] = format == "bf16" ? "bf16" : "f32";
+      ExpectMatchOnEachBackend(config, Sample::Random(40, config.d_model), 2);
+    }
+  });
 }
 
 TEST(Options, EachConforms) {

@@ -202,6 +202,11 @@ class Model {
       z[row] += std::transform_reduce(x.begin(), x.end(),
                                       matrix + row * x.size(), 0.0);
     }
+    if (Has(name + "_lora_a")) {
+      AddTo(z, 1,
+            Multiply(name + "_lora_b", group,
+                     Multiply(name + "_lora_a", group, x)));
+    }
     return z;
   }
 

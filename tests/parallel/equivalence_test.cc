@@ -55,6 +55,7 @@ TEST(Ranks, MatchOneProcessOnOutputsAndGradients) {
       const char* changes : {
           R"({})",
           R"({"experts": {"weigh_input": true, "type": "mlp"}})",
+          R"({"experts": {"lora_rank": 3}})",
           R"({"experts": {"latent": 10, "identity_count": 2, "output_bias": true}})",
           R"({"router": {"type": "relu"}})",
           R"({"router": {"type": "cosine"}})",

@@ -1,11 +1,9 @@
-// Weights that are borrowed or mapped give what the same weights give packed.
+// Weights that are borrowed or viewed give what the same weights give packed.
 
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
-#include <fstream>
 #include <list>
 #include <memory>
 #include <span>
@@ -211,23 +209,21 @@ TEST(Borrowed, IsReadInPlaceUntilItIsWrittenOrReleased) {
   EXPECT_REFUSED(down.Borrow(context, {}), "experts.down was lent no memory");
 }
 
-// Each expert's rows, in a file that has the last expert first.
-std::vector<int64_t> WriteRows(const Parameter& parameter,
-                               const std::filesystem::path& path) {
+// Each expert's rows, in memory of its own.
+std::vector<const void*> CopyRows(const Parameter& parameter,
+                                  std::list<std::vector<uint32_t>>& memory) {
   const ParameterSpec& spec = parameter.spec();
-  std::ofstream file(path, std::ios::binary);
-  std::vector<int64_t> offsets(spec.groups());
-  std::vector<uint32_t> words(spec.rows() * spec.row_words());
-  for (int64_t group = spec.groups() - 1; group >= 0; --group) {
-    parameter.ReadEncoded({group, 0, spec.rows()}, words.data());
-    offsets[group] = file.tellp();
-    file.write(reinterpret_cast<const char*>(words.data()),
-               std::ssize(words) * 4);
+  std::vector<const void*> groups;
+  for (int64_t group = 0; group < spec.groups(); ++group) {
+    uint32_t* words =
+        memory.emplace_back(spec.rows() * spec.row_words()).data();
+    parameter.ReadEncoded({group, 0, spec.rows()}, words);
+    groups.push_back(words);
   }
-  return offsets;
+  return groups;
 }
 
-TEST(Mapped, MatchesTheModelInEveryFormatOnEveryBackend) {
+TEST(Viewed, MatchesTheModelInEveryFormatOnEveryBackend) {
   for (const std::string& backend : BackendsUnderTest()) {
     for (const char* format : {"f32", "bf16", "f16", "int8", "int4", "mxfp4",
                                "fp8", "int4_grouped"}) {
@@ -235,79 +231,20 @@ TEST(Mapped, MatchesTheModelInEveryFormatOnEveryBackend) {
       config.backend.type = backend;
       MoELayer layer = RandomLayer(config).value();
       Context context(1);
+      std::list<std::vector<uint32_t>> memory;
       for (const char* name : {"experts.gate_up", "experts.down"}) {
         Parameter& matrix = **layer.parameters().Find(name);
         const std::vector<float> values = matrix.ToFloats();
-        const std::string path = ::testing::TempDir() + name;
-        const std::vector<int64_t> offsets = WriteRows(matrix, path);
-        ASSERT_OK(matrix.ViewRows(
-            context,
-            Storage::Map(path, offsets, matrix.spec().bytes() / 3).value()));
+        std::vector<const void*> groups = CopyRows(matrix, memory);
+        EXPECT_REFUSED(matrix.ViewRows(context, Storage::Borrow({groups[0]})),
+                       "needs 3 addresses");
+        ASSERT_OK(matrix.ViewRows(context, Storage::Borrow(std::move(groups))));
         EXPECT_EQ(matrix.ToFloats(), values);
       }
       EXPECT_OK(MatchesReference(layer, Sample::Random(7, 600)))
           << backend << " " << format;
     }
   }
-}
-
-TEST(Mapped, RefusesAFileThatIsMissingShortOrShrinks) {
-  MoELayer layer = RandomLayer(Config("int8")).value();
-  Parameter& down = **layer.parameters().Find("experts.down");
-  const std::string path = ::testing::TempDir() + "shrinking";
-  const int64_t bytes = down.spec().bytes() / 3;
-  EXPECT_REFUSED(Storage::Map(path, {}, bytes), path);
-  const std::vector<int64_t> offsets = WriteRows(down, path);
-  EXPECT_REFUSED(Storage::Map(path, offsets, bytes + 1), "from offset");
-
-  Context context(1);
-  EXPECT_REFUSED(
-      down.ViewRows(
-          context,
-          Storage::Map(path, std::span(offsets).first(2), bytes).value()),
-      "experts.down needs 3 addresses");
-  ASSERT_OK(down.ViewRows(context, Storage::Map(path, offsets, bytes).value()));
-  std::filesystem::resize_file(path, 1);
-  EXPECT_REFUSED(RunBothPasses(layer, Sample::Random(3, 75)), "has shrunk");
-}
-
-class LazyExperts final : public Pager {
- public:
-  explicit LazyExperts(std::vector<float> values)
-      : values_(std::move(values)), resident(values_.size(), NAN) {}
-
-  absl::Status Prepare(std::span<const int64_t> offsets) const override {
-    const size_t size = values_.size() / (offsets.size() - 1);
-    for (size_t group = 0; group + 1 < offsets.size(); ++group) {
-      if (offsets[group] < offsets[group + 1])
-        std::copy_n(&values_[group * size], size, &resident[group * size]);
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  std::vector<float> values_;
-
- public:
-  mutable std::vector<float> resident;
-};
-
-TEST(Paged, LearnsWhichExpertsAreNeededBeforeTheyAreRead) {
-  MoELayer layer = RandomLayer(Config("f32")).value();
-  const Sample sample = Sample::Random(1, 75);
-  const Outcome expected = RunBothPasses(layer, sample).value();
-  Parameter& down = **layer.parameters().Find("experts.down");
-  const auto pager = std::make_shared<LazyExperts>(down.ToFloats());
-  const float* first = pager->resident.data();
-  constexpr int64_t kSize = int64_t{75} * 41;
-  Context context(1);
-  ASSERT_OK(down.ViewRows(
-      context,
-      Storage::Borrow({first, first + kSize, first + 2 * kSize}, pager)));
-  EXPECT_OK(Compare(RunBothPasses(layer, sample).value(), expected, 1e-5));
-  EXPECT_EQ(std::ranges::count_if(
-                pager->resident, [](float value) { return std::isnan(value); }),
-            kSize);
 }
 
 }  // namespace

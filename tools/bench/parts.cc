@@ -128,6 +128,10 @@ Work TrainingWork(const MoELayer& layer, const Load& all, bool step) {
 }
 
 int64_t CopiesFor(const MoELayer& layer, int64_t bytes) {
+  // A copy of a paged layer would have all its experts in memory.
+  for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+    if (!layer.parameters()[i].Resident(0)) return 1;
+  }
   return std::min(CeilDiv(bytes, layer.Summary().bytes), kMostCopies);
 }
 

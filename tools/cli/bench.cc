@@ -48,6 +48,7 @@ struct BenchFlags {
                "the least time to spend on each batch size (default: 0.5)");
     parser.AddSwitch("--json", &json, "print one JSON object a line");
     layer.AddTo(parser);
+    layer.AddMemoryTo(parser);
   }
 
   std::string tokens = "1,8,32,128,512";
@@ -197,6 +198,8 @@ absl::Status Bench(const BenchFlags& flags, Operands /*operands*/) {
   MOE_ASSIGN_OR_RETURN(const std::vector<int64_t> counts,
                        ReadTokenCounts(flags.tokens));
   MOE_ASSIGN_OR_RETURN(const ChosenLayer chosen, flags.layer.Choose());
+  if (chosen.cache != nullptr && flags.train)
+    return UsageError("--train needs all the experts in memory");
   MOE_ASSIGN_OR_RETURN(MoELayer layer, chosen.Create());
   Context context = layer.NewContext();
   const bool on_device = layer.device() != nullptr;
@@ -216,6 +219,7 @@ absl::Status Bench(const BenchFlags& flags, Operands /*operands*/) {
     }
     std::fflush(stdout);
   }
+  if (!flags.json) absl::PrintF("%s", chosen.PagingText());
   return absl::OkStatus();
 }
 

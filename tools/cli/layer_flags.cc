@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "moe/base/memory.h"
 #include "moe/base/status.h"
 #include "moe/pretrained/open_model.h"
 #include "tools/cli/job.h"
@@ -62,6 +63,22 @@ absl::Status ChooseStored(const LayerFlags& flags, ChosenLayer& chosen) {
   return absl::OkStatus();
 }
 
+absl::Status ChooseCache(const LayerFlags& flags, ChosenLayer& chosen) {
+  const bool can_page = chosen.stored && Job::Current().ranks == nullptr;
+  if (!flags.memory.empty()) {
+    if (!can_page) return UsageError("--memory needs --model, and one process");
+    const absl::StatusOr<int64_t> bytes = ParseBytes(flags.memory);
+    MOE_RETURN_IF_ERROR(AsUsageError("--memory", bytes.status()));
+    chosen.cache = std::make_shared<ExpertCache>(*bytes);
+  } else if (can_page && chosen.config.backend.type == "highway") {
+    MOE_ASSIGN_OR_RETURN(const LayerSummary summary,
+                         MoELayer::Describe(chosen.config));
+    if (const int64_t free = FreeMemory::Now().bytes; summary.bytes > free)
+      chosen.cache = std::make_shared<ExpertCache>(free / 2);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void LayerFlags::AddMachineTo(Parser& parser) {
@@ -92,6 +109,13 @@ void LayerFlags::AddTo(Parser& parser) {
   AddConfigTo(parser);
 }
 
+void LayerFlags::AddMemoryTo(Parser& parser) {
+  parser.Add(
+      "--memory", &memory, "SIZE",
+      "the most memory for the model's routed experts, such as 2GiB; the "
+      "others are read when they are needed");
+}
+
 absl::StatusOr<LayerConfig> LayerFlags::Apply(LayerConfig base) const {
   if (!backend.empty())
     MOE_RETURN_IF_ERROR(AsUsageError("--backend", SetBackend(base, backend)));
@@ -109,6 +133,7 @@ absl::StatusOr<LayerConfig> LayerFlags::Apply(LayerConfig base) const {
 }
 
 absl::StatusOr<MoELayer> ChosenLayer::Create(Combine combine) const {
+  if (cache != nullptr) return stored.value().Page(config, cache);
   MOE_ASSIGN_OR_RETURN(
       const Parallelism parallelism,
       Job::Current().Divide(index, config.routing_choices(), combine));
@@ -118,6 +143,15 @@ absl::StatusOr<MoELayer> ChosenLayer::Create(Combine combine) const {
   if (!absl::IsResourceExhausted(layer.status())) return layer;
   return absl::ResourceExhaustedError(absl::StrCat(
       origin, ": ", layer.status().message(), "; try a smaller --weights"));
+}
+
+std::string ChosenLayer::PagingText() const {
+  if (cache == nullptr) return "";
+  const PagingCounts counts = cache->counts();
+  return absl::StrCat("Paging: ", BytesText(counts.bytes_resident), " of ",
+                      BytesText(cache->limit()), " in use; ", counts.hits,
+                      " hits, ", counts.misses, " misses, ",
+                      BytesText(counts.bytes_read), " read\n");
 }
 
 absl::StatusOr<ChosenLayer> LayerFlags::Choose() const {
@@ -145,6 +179,7 @@ absl::StatusOr<ChosenLayer> LayerFlags::Choose(ChosenLayer fallback) const {
     MOE_RETURN_IF_ERROR(
         Within(chosen.origin, chosen.stored->CheckFits(chosen.config)));
   }
+  MOE_RETURN_IF_ERROR(ChooseCache(*this, chosen));
   return chosen;
 }
 

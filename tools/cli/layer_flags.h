@@ -4,6 +4,7 @@
 #define TOOLS_CLI_LAYER_FLAGS_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,11 +21,15 @@ struct ChosenLayer {
   // With the model's weights, or else with seeded ones. On ranks, this rank's
   // part, which combines as the job says or else as `combine` does.
   absl::StatusOr<MoELayer> Create(Combine combine = Combine::kSums) const;
+  // A line on what was read from the model's files, if it is paged.
+  std::string PagingText() const;
 
   LayerConfig config;
   std::optional<StoredLayer> stored;  // From --model.
   std::string origin;  // For people, as "DIR, layer 3 (mixtral)".
   int64_t index = 0;   // From --layer.
+  // From --memory, or for experts that do not fit. Otherwise null.
+  std::shared_ptr<ExpertCache> cache;
 };
 
 struct LayerFlags {
@@ -36,6 +41,8 @@ struct LayerFlags {
   void AddConfigTo(Parser& parser);
   // The same, and --model and --layer.
   void AddTo(Parser& parser);
+  // --memory alone.
+  void AddMemoryTo(Parser& parser);
 
   // Applies --router, --backend, --weights and --threads, and checks the
   // result.
@@ -58,6 +65,7 @@ struct LayerFlags {
   std::string router;
   std::string backend;
   std::string weights;
+  std::string memory;
   std::optional<int64_t> threads;
 };
 

@@ -37,6 +37,7 @@ struct RunFlags {
         "safetensors to write, with `output`, `topk_ids` and `topk_weights`; "
         "given `grad_output`, also `grad_input` and `grad.router`");
     layer.AddTo(parser);
+    layer.AddMemoryTo(parser);
   }
 
   std::string input;
@@ -189,6 +190,7 @@ absl::Status Run(const RunFlags& flags, Operands /*operands*/) {
                                              ", threads=", context.workers())));
   PrintRouting(layer, results.cache.routing());
   PrintOutcome(input, results);
+  absl::PrintF("%s", chosen.PagingText());
   if (!output.empty()) absl::PrintF("Wrote %s\n", Printable(output));
   return absl::OkStatus();
 }
