@@ -6,19 +6,16 @@
 
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <span>
 #include <tuple>
 #include <vector>
 
 #include "moe/training/trainer.h"
 #include "python/binding/arrays.h"
+#include "python/binding/turn.h"
 
 namespace moe::python {
-
-class Queue;
 
 // A parameter that has values only during a call, which brings them.
 struct Borrower {
@@ -29,71 +26,55 @@ struct Borrower {
 class Layer {
  public:
   // With every parameter frozen, which any format allows.
-  explicit Layer(MoELayer layer, std::vector<Borrower> borrowers = {});
+  explicit Layer(MoELayer layer, std::vector<Borrower> borrowers = {},
+                 std::shared_ptr<Lock> lock = std::make_shared<Lock>());
   explicit Layer(Trainer trainer);
 
   // Its config, specs and router never change, so reading them needs no Call.
   const MoELayer& layer() const { return trainer_.layer(); }
+  ParameterSet& parameters() { return trainer_.layer().parameters(); }
+  const std::shared_ptr<Lock>& lock() const { return lock_; }
+
+  Turn Begin(Turn::Access access, int host_threads = 0) {
+    return {*lock_, access, PlaceFor(host_threads)};
+  }
 
  private:
   friend class Call;
 
-  // Needs the interpreter lock.
-  std::shared_mutex& mutex();
+  Place PlaceFor(int host_threads, std::optional<uintptr_t> stream = {}) const {
+    return {layer().config().backend, layer().device(), host_threads, stream};
+  }
 
   Trainer trainer_;
   std::vector<Borrower> borrowers_;
-  std::unique_ptr<std::shared_mutex> mutex_;
-  int forks_ = -1;
+  std::shared_ptr<Lock> lock_ = std::make_shared<Lock>();
 };
 
 // What PyTorch lends to a call: an array for each of the layer's borrowers, a
 // number of its threads, and, if the arrays are on a GPU, its stream there.
 using Loan = std::tuple<std::vector<Array>, int, std::optional<uintptr_t>>;
 
-// While it lives, the interpreter lock is released and the layer is locked.
-class Call {
+// A turn on a Layer, during which it has the weights that it borrows.
+class Call : public Turn {
  public:
-  enum Access : uint8_t { kRead, kWrite };
-
-  // Runs on `host_threads` of PyTorch's, or, if that is 0, as the config says.
   Call(Layer& layer, Access access, int host_threads = 0)
-      : Call(layer, access, host_threads, nullptr) {}
+      : Turn(*layer.lock_, access, layer.PlaceFor(host_threads)),
+        trainer_(layer.trainer_) {}
   Call(Layer& layer, const Loan& loan);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
 
-  Context& context() const { return context_; }
-  Arena& scratch() const { return context_.scratch(); }
   Trainer& trainer() const { return trainer_; }
   MoELayer& layer() const { return trainer_.layer(); }
-
-  // Null unless the caller's arrays are on a GPU.
-  Queue* queue() const { return queue_; }
-  // The context for those arrays.
-  Context& side() const {
-    return context_.On(queue_ == nullptr ? nullptr : layer().device());
-  }
-  bool capturing() const { return side().Capturing(); }
 
   // Each row of the second-last axis of `x` is a step of a sequence.
   Batch BatchOf(const Input& x, const Flat<uint8_t>& mask,
                 const Flat<int32_t>& token_ids) const;
 
  private:
-  Call(Layer& layer, Access access, int host_threads, Queue* queue);
-
-  std::shared_mutex& mutex_;
-  Unlocked unlocked_;
-  Queue* queue_;
-  std::unique_lock<std::mutex> queueing_;
-  std::shared_lock<std::shared_mutex> reading_;
-  std::unique_lock<std::shared_mutex> writing_;
   Trainer& trainer_;
-  Context& context_;
-  Arena::Scope scope_;
-  std::optional<Arena::Scope> device_scope_;
   std::span<const Borrower> borrowers_;
 };
 

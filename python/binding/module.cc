@@ -8,6 +8,7 @@
 #include "nanobind/stl/filesystem.h"
 #include "nanobind/stl/string.h"
 #include "nanobind/stl/vector.h"
+#include "python/binding/dense.h"
 #include "python/binding/layer.h"
 #include "python/binding/routing.h"
 #include "tools/cli/cli.h"
@@ -41,6 +42,7 @@ void BindLoad(nb::module_& module) {
 
 }  // namespace
 
+void BindFolders(nb::module_& module);
 void BindPretrained(nb::module_& module);
 void BindReport(nb::module_& module);
 
@@ -55,6 +57,8 @@ NB_MODULE(_core, module) {
   BindPretrained(module);
   BindReport(module);
   BindRouting(module, layer);
+  BindDense(module);
+  BindFolders(module);
   BindTrainer(layer);
   BindPasses(module, layer);
   module.def(

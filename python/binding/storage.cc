@@ -1,24 +1,19 @@
-// Creating and saving layers, and reading and writing their parameters.
+// Creating and saving layers.
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <filesystem>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <tuple>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "moe/base/status.h"
 #include "moe/config/json.h"
 #include "moe/io/layer_file.h"
-#include "moe/parameters/row_ranges.h"
 #include "moe/pretrained/open_model.h"
-#include "moe/simd/rows.h"
 #include "moe/training/checkpoint.h"
 #include "nanobind/stl/filesystem.h"
 #include "nanobind/stl/map.h"
@@ -27,6 +22,7 @@
 #include "nanobind/stl/tuple.h"
 #include "nanobind/stl/vector.h"
 #include "python/binding/layer.h"
+#include "python/binding/parameters.h"
 #include "python/binding/threads.h"
 
 namespace moe::python {
@@ -34,82 +30,7 @@ namespace {
 
 using Path = std::filesystem::path;
 using WithoutLock = nb::call_guard<Unlocked>;
-using Values = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-
-std::vector<int64_t> EncodedShape(const ParameterSpec& spec) {
-  return {spec.groups(), spec.rows(), spec.row_words()};
-}
-
-// From f32 or bf16 values, or from the uint32 words of the parameter's format.
-absl::Status Store(Context& context, Parameter& parameter,
-                   const Values& values) {
-  const ParameterSpec& spec = parameter.spec();
-  const bool encoded = values.dtype() == nb::dtype<uint32_t>();
-  const std::span<const int64_t> shape(values.shape_ptr(), values.ndim());
-  CheckShape(spec.name, shape, encoded ? EncodedShape(spec) : spec.shape);
-  const DType type = encoded ? DType::kF32 : TypeOf(spec.name, values.dtype());
-  const ConstTensor rows(values.data(), type, spec.groups() * spec.rows(),
-                         shape.back(), shape.back());
-  const auto row = [&](RowRange range, int64_t i) {
-    return rows.At(range.group * spec.rows() + range.first + i);
-  };
-  if (!encoded &&
-      (type == DType::kF32 || spec.format.scalar() != Scalar::kBF16)) {
-    return parameter.WriteFloats(context, [&](RowRange range, float* to, int) {
-      ConvertRow(type, row(range, 0), DType::kF32, to, range.count * rows.cols);
-      return absl::OkStatus();
-    });
-  }
-  return parameter.WriteEncoded(
-      context, [&](RowRange range, uint32_t* to, int) {
-        for (int64_t i = 0; i < range.count; ++i, to += spec.row_words()) {
-          to[spec.row_words() - 1] = 0;  // An odd row of bf16 is padded.
-          std::memcpy(to, row(range, i), rows.cols * SizeOf(type));
-        }
-        return absl::OkStatus();
-      });
-}
-
-void Write(Layer& self, const std::string& name, const Values& values,
-           int threads) {
-  const Call call(self, Call::kWrite, threads);
-  Check(Store(call.context(), *Take(call.layer().parameters().Find(name)),
-              values));
-}
-
-// All of a parameter: its format's words, floats, or the bits of bf16 values,
-// of which subnormal ones may become 0.
-template <typename T>
-auto ReadAs(Layer& self, const std::string& name) {
-  constexpr bool kEncoded = std::is_same_v<T, uint32_t>;
-  const Parameter& parameter = *Take(self.layer().parameters().Find(name));
-  const ParameterSpec& spec = parameter.spec();
-  const std::vector<int64_t> shape = kEncoded ? EncodedShape(spec) : spec.shape;
-  Buffer values(spec.groups() * spec.rows() * shape.back() * sizeof(T));
-  {
-    const Call call(self, Call::kRead);
-    const PerWorker<float> floats(call.context(),
-                                  Parameter::kMostRowsAtOnce * spec.cols());
-    Check(ForEachRange(call.context(), spec, [&](RowRange range, int worker) {
-      T* to = values.As<T>() +
-              (range.group * spec.rows() + range.first) * shape.back();
-      if constexpr (kEncoded) {
-        parameter.ReadEncoded(range, to);
-      } else {
-        parameter.ReadFloats(range, floats[worker].data());
-        ConvertRow(DType::kF32, floats[worker].data(),
-                   sizeof(T) == 2 ? DType::kBF16 : DType::kF32, to,
-                   range.count * spec.cols());
-      }
-      return absl::OkStatus();
-    }));
-  }
-  return NewNumPy<T>(std::move(values), shape);
-}
-
-auto Read(Layer& self, const std::string& name, bool encoded) {
-  return encoded ? ReadAs<uint32_t>(self, name) : ReadAs<float>(self, name);
-}
+using Borrowed = std::vector<std::tuple<std::string, bool>>;
 
 // Parameters that `values` lacks get their seeded initial values.
 Layer Create(const std::string& config_text,
@@ -127,19 +48,23 @@ Layer Create(const std::string& config_text,
       parallelism.value_or(Parallelism()))));
 }
 
-// Each call brings the values of `borrowed`: names, and whether gates and ups
-// alternate. The other parameters get their seeded initial values.
-Layer CreateBorrowing(
-    const std::string& config_text,
-    const std::vector<std::tuple<std::string, bool>>& borrowed,
-    const std::optional<Parallelism>& parallelism) {
-  const LayerConfig config = Take(LayerConfig::FromText(config_text));
-  MoELayer layer =
-      Take(MoELayer::CreateEmpty(config, parallelism.value_or(Parallelism())));
+// `borrowed` has names, and whether gates and ups alternate.
+std::vector<Borrower> FindBorrowers(MoELayer& layer, const Borrowed& borrowed) {
   std::vector<Borrower> borrowers;
   borrowers.reserve(borrowed.size());
   for (const auto& [name, interleaved] : borrowed)
     borrowers.push_back({Take(layer.parameters().Find(name)), interleaved});
+  return borrowers;
+}
+
+// Each call brings the values of `borrowed`. The other parameters get their
+// seeded initial values.
+Layer CreateBorrowing(const std::string& config_text, const Borrowed& borrowed,
+                      const std::optional<Parallelism>& parallelism) {
+  const LayerConfig config = Take(LayerConfig::FromText(config_text));
+  MoELayer layer =
+      Take(MoELayer::CreateEmpty(config, parallelism.value_or(Parallelism())));
+  std::vector<Borrower> borrowers = FindBorrowers(layer, borrowed);
   for (int64_t i = 0; i < layer.parameters().size(); ++i) {
     Parameter& parameter = layer.parameters()[i];
     if (std::ranges::count(borrowers, &parameter, &Borrower::parameter) == 0)
@@ -148,20 +73,32 @@ Layer CreateBorrowing(
   return Layer(std::move(layer), std::move(borrowers));
 }
 
+// A layer over the same weights, whose calls bring its adapters.
+Layer WithAdapters(Layer& self, const std::string& options,
+                   const Borrowed& borrowed) {
+  MoELayer layer = Take(Call(self, Call::kWrite)
+                            .layer()
+                            .WithOptions(Take(ParseJson(options, 1 << 20))));
+  std::vector<Borrower> borrowers = FindBorrowers(layer, borrowed);
+  return Layer(std::move(layer), std::move(borrowers), self.lock());
+}
+
+// Whether each expert has all its matrices in memory.
+auto Resident(Layer& self) {
+  std::vector<bool> resident(self.layer().routed_experts(), true);
+  const Call call(self, Call::kRead);
+  for (int64_t i = 0; i < self.parameters().size(); ++i) {
+    const Parameter& parameter = self.parameters()[i];
+    for (int64_t group = 0; group < parameter.spec().groups(); ++group) {
+      if (!parameter.Resident(group)) resident[group] = false;
+    }
+  }
+  return resident;
+}
+
 StoredLayer OpenLayer(const Path& path, std::optional<int64_t> index) {
   const auto model = Take(OpenModel(path));
   return Take(model->Layer(index.value_or(model->Layers().front())));
-}
-
-// Each parameter's shape, whether it is trainable, its words' shape and format.
-auto Specs(const Layer& self) {
-  using Shape = std::vector<int64_t>;
-  std::map<std::string, std::tuple<Shape, bool, Shape, std::string>> specs;
-  for (const ParameterSpec& spec : self.layer().parameters().Specs()) {
-    specs[spec.name] = {spec.shape, spec.trainable, EncodedShape(spec),
-                        std::string(spec.format.name())};
-  }
-  return specs;
 }
 
 void BindFiles(nb::class_<Layer>& layer) {
@@ -215,6 +152,7 @@ void BindFiles(nb::class_<Layer>& layer) {
 
 void BindStorage(nb::class_<Layer>& layer) {
   BindFiles(layer);
+  BindParameters(layer);
   layer
       .def_static("create", Create, nb::arg(), nb::arg(),
                   nb::arg("parallelism") = nb::none(), WithoutLock())
@@ -224,22 +162,19 @@ void BindStorage(nb::class_<Layer>& layer) {
            [](const Layer& self) {
              return ToJsonText(self.layer().config().ToJson());
            })
-      .def("specs", Specs)
+      .def("with_adapters", WithAdapters)
+      .def("resident", Resident)
       .def("choices",
            [](const Layer& self) { return self.layer().routing_choices(); })
       .def("has_router_loss",
            [](const Layer& self) {
              return self.layer().router().traits().has_loss;
            })
-      .def("summary",
-           [](const Layer& self) {
-             const LayerSummary summary = self.layer().Summary();
-             return std::tuple(summary.total_parameters,
-                               summary.active_parameters, summary.bytes);
-           })
-      .def("read", Read)
-      .def("read_bfloat16", ReadAs<uint16_t>)
-      .def("write", Write);
+      .def("summary", [](const Layer& self) {
+        const LayerSummary summary = self.layer().Summary();
+        return std::tuple(summary.total_parameters, summary.active_parameters,
+                          summary.bytes);
+      });
 }
 
 }  // namespace moe::python

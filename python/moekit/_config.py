@@ -7,13 +7,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from moekit import _core
 
 type Config = dict[str, Any]
+type Formats = str | Config  # One for all of the experts' matrices, or the keys that give theirs.
+type WeightsChoice = str | Mapping[Any, str | None] | None
+type DenseChoice = str | Literal[False] | None
 type PathLike = str | os.PathLike[str]
 
 
@@ -33,9 +36,10 @@ def read_config(config: Mapping[str, Any] | PathLike) -> Config:
     return json.loads(_core.Layer.read_config(existing(config)))
 
 
-def with_weights(config: Config, weights: str) -> Config:
+def with_weights(config: Config, weights: Formats) -> Config:
     """A copy of `config` whose routed experts have that format."""
-    return config | {"experts": config["experts"] | {"weights": weights}}
+    keys = {"weights": weights} if isinstance(weights, str) else weights
+    return config | {"experts": config["experts"] | keys}
 
 
 def existing(path: PathLike) -> Path:

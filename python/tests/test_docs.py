@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from test_transformers import TINY, tiny
+from test_transformers import TINY, tiny, tokenizer
 
 import moekit
 
@@ -43,8 +43,10 @@ def folder(tmp_path, monkeypatch):
     granite = tiny("granitemoe", num_hidden_layers=4)
     # A local folder comes before the Hub's model of that name.
     granite.save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
+    tokenizer().save_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
     granite.save_pretrained("granite")
-    tiny("qwen3_moe", num_hidden_layers=4).save_pretrained("Qwen3-30B-A3B")
+    for name in ("Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B"):
+        tiny("qwen3_moe", num_hidden_layers=4).save_pretrained(name)
     save_file({"input": torch.randn(5, TINY["hidden_size"])}, "hidden.safetensors")
     shutil.copy(ROOT / "README.md", "book.txt")
     for name in ("mine.json", "layer.json"):

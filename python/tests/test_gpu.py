@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import EmulatedGpu, RealGpu, has_real_gpu, is_emulated
-from test_transformers import TOKENS, assert_near, experts_of, tiny
+from test_transformers import TOKENS, assert_near, experts_of, results, tiny
 from torch.utils.checkpoint import checkpoint
 
 import moekit
@@ -288,6 +288,34 @@ def test_an_accelerated_model_matches_wherever_it_was_packed(gpu, weights, packe
             (counts == load[name]).all() for name, counts in moekit.expert_load(model).items()
         )
     assert_near({k: v.cpu() for k, v in found.items()}, expected, 3e-2 if weights else 1e-4)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_adapters_match(gpu, family, packed):
+    def body(experts):
+        like, random = experts.down_proj, torch.Generator().manual_seed(0)
+        shapes = (5, 32), (5, 8), (8, 4, 32), (8, 48, 4), (8, 3, 24), (8, 32, 3)
+        tensors = [torch.randn(shape, generator=random).to(like.device) / 4 for shape in shapes]
+        x, scores, *factors = (tensor.requires_grad_() for tensor in tensors)
+        gates, ids = scores.topk(2)
+        y = experts(x, ids, gates, adapters={"gate_up_proj": factors[:2], "down_proj": factors[2:]})
+        y.square().sum().backward()
+        return {i: tensor.grad.cpu() for i, tensor in enumerate(tensors)} | {"y": y.cpu()}
+
+    experts = experts_of(tiny(family, "moekit", initializer_range=0.2))
+    assert_near(*on_both(gpu, moekit.accelerate(experts) if packed else experts, body))
+
+
+def test_a_model_loads_onto_the_gpu_and_saves_from_it(gpu, tmp_path):
+    tiny("mixtral", num_hidden_layers=1).save_pretrained(tmp_path / "original")
+    reference = moekit.load_model(tmp_path / "original", "int8", "int8")
+    expected = results(reference)
+    with gpu.active():
+        model = moekit.load_model(tmp_path / "original", "int8", "int8").to(gpu.device)
+        assert_near({k: v.cpu() for k, v in results(model).items()}, expected, 0.1)
+        model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(results(moekit.load_model(tmp_path / "saved"))["logits"], expected["logits"])
 
 
 def test_a_process_group_takes_the_same_calls(gpu, tmp_path):

@@ -7,8 +7,9 @@ import weakref
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import moekit
 from moekit.torch._experts import is_experts
@@ -63,13 +64,21 @@ def tiny(family, implementation="eager", **changes):
     return model.eval()
 
 
+def tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "w0", "bos_token": "w1", "eos_token": "w2"}
+    return PreTrainedTokenizerFast(tokenizer_object=words, **special)
+
+
 def experts_of(model):
     return next(filter(is_experts, model.modules()))
 
 
 def results(model):
     model.zero_grad()
-    output = model(TOKENS, labels=TOKENS, use_cache=False)
+    tokens = TOKENS.to(model.device)
+    output = model(tokens, labels=tokens, use_cache=False)
     output.loss.backward()
     grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return grads | {"logits": output.logits}
@@ -187,23 +196,7 @@ def adapted(model, *parameters):
     return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
 
 
-def test_a_reference_pass_may_come_between_forward_and_backward():
-    def gradients(implementation):
-        model = adapted(tiny("qwen3_moe", implementation), "gate_up_proj", "down_proj")
-        policy = model(TOKENS).logits
-        with torch.no_grad(), model.disable_adapter():
-            reference = model(TOKENS).logits
-        (policy - reference).square().mean().backward()
-        return {name: p.grad for name, p in model.named_parameters() if "lora_" in name}
-
-    assert_near(gradients("moekit"), gradients("eager"))
-
-
-def test_packed_experts_refuse_adapters_and_writes():
-    with pytest.raises(ValueError, match="has an adapter"):
-        moekit.accelerate(adapted(tiny("qwen3_moe"), "down_proj"))
-    with pytest.raises(ValueError, match="cannot take an adapter"):
-        adapted(moekit.accelerate(tiny("qwen3_moe")), "gate_up_proj", "down_proj")
+def test_packed_experts_refuse_writes():
     experts = experts_of(moekit.accelerate(tiny("qwen3_moe")))
     for write in (lambda w: w.mul_(2), lambda w: w.data[0].zero_()):
         with pytest.raises(RuntimeError, match="packed and frozen"):

@@ -109,11 +109,13 @@ class LayerModule(nn.Module):
         """Takes the tensors of `source` whose names start with `prefix`."""
         specs = {name: spec for name, spec in source.specs().items() if name.startswith(prefix)}
         self._names: dict[str, list[str]] = {}  # Of the tensors, by the path of their group.
-        for name, (shape, trainable, *_) in specs.items():
+        for name, (shape, trainable, *_, under_adapter) in specs.items():
             values = torch.empty(shape, dtype=torch.float32, device="cpu")
             if not frozen:
                 values.copy_(torch.from_numpy(source.read(name, False)))
             self._add(name, values, trainable)
+            if under_adapter:
+                self.get_parameter(name).requires_grad_(False)
         slots = [Slot(f"{path}.{name}") for path, names in self._names.items() for name in names]
         self._paths = [(path.split("."), names) for path, names in self._names.items()]
         load = LoadCounter(source.choices(), source.router_traits()["observed"])
@@ -198,7 +200,7 @@ class LayerModule(nn.Module):
     def _install(self, engine: PackedEngine) -> None:
         places = [(self.get_submodule(p), n) for p, names in self._names.items() for n in names]
         _packed.install(engine, places)
-        self._weights = engine.weights
+        self._weights = str(engine.weights)
 
     @property
     def config(self) -> Config:

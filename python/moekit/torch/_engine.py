@@ -18,7 +18,7 @@ from torch.utils.dlpack import to_dlpack
 
 from moekit import _core
 from moekit._arrays import router_extras
-from moekit._config import Config, to_text, with_weights
+from moekit._config import Config, Formats, to_text, with_weights
 from moekit.torch import _cuda
 from moekit.torch._load import LoadCounter
 from moekit.torch._ranks import Division
@@ -129,7 +129,7 @@ class Engine:
         if self.division is not None:
             self.division.report(str(error))
 
-    def config_text(self, weights: str, gpu: Gpu = None) -> str:
+    def config_text(self, weights: Formats, gpu: Gpu = None) -> str:
         config = with_weights(self.config, weights)
         return to_text(config if gpu is None else config | {"backend": {"type": "cuda"}})
 
@@ -243,11 +243,11 @@ class Engine:
 class Handle:
     """An engine as a tensor, which operators take, so that layers can share compiled code."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any) -> None:
+        self.engine: Engine = engine
         # The tensor describes an engine that needs no weights or ranks, for a graph that is saved.
-        fields = [engine.config, engine.slots, engine.load.choices]
-        text = json.dumps(fields if type(engine) is Engine and engine.division is None else None)
+        plain = type(engine) is Engine and engine.division is None
+        text = json.dumps([engine.config, engine.slots, engine.load.choices] if plain else None)
         with torch.inference_mode(False):
             self.tensor = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
         attach(engine, self.tensor)

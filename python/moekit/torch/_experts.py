@@ -1,16 +1,21 @@
 """The routed experts of transformers' models: the modules of `use_experts_implementation`."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from moekit.torch import _activation, _ops
-from moekit.torch._engine import Batch, Engine, Handle
+from moekit.torch import _activation, _adapted, _ops
+from moekit.torch._engine import Batch, Engine, Handle, attached
 from moekit.torch._load import LoadCounter
 from moekit.torch._packed import PackedTensor
 from moekit.torch._slot import Slot, format_of, readable
+
+MATRICES = ("down_proj", "gate_up_proj", "up_proj")
+# A and B, by the attribute of the matrix that they adapt.
+type Adapters = Mapping[str, Sequence[Tensor]]
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 _KNOWN_FLAGS = (*_FLAGS, "has_post_expert_norm")
@@ -20,10 +25,14 @@ def is_experts(module: nn.Module) -> bool:
     return all(flag in vars(module) for flag in _FLAGS)
 
 
+def matrices_of(experts: nn.Module) -> tuple[str, str]:
+    return "down", "gate_up" if experts.has_gate else "up"
+
+
 def slots_of(experts: nn.Module) -> dict[str, Slot]:
     """By the module's attribute. The down projection comes first."""
     slots = {}
-    for matrix in ("down", "gate_up" if experts.has_gate else "up"):
+    for matrix in matrices_of(experts):
         interleaved = matrix == "gate_up" and not experts.is_concatenated
         slots[f"{matrix}_proj"] = Slot(f"experts.{matrix}", experts.is_transposed, interleaved)
         if experts.has_bias:
@@ -109,7 +118,22 @@ def _tensors(experts: nn.Module) -> tuple[Handle, list[Tensor]]:
     return known.handle, [getattr(experts, attribute) for attribute in known.attributes]
 
 
-def _run(experts: nn.Module, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+def _with_adapters(
+    experts: nn.Module, handle: Tensor, adapters: Adapters, batch: Batch
+) -> tuple[Tensor, list[Tensor]]:
+    """The engine for those ranks, and the factors that it borrows besides."""
+    ranks, factors = _adapted.factors_of(slots_of(experts), adapters)
+    _ops.admit(handle, factors, batch)
+    narrow = batch.x.is_cuda and (_ops.autocast_type(batch.x) or batch.x.dtype) == torch.bfloat16
+    key = attached(handle), ranks, "bf16" if narrow else "f32"
+    if vars(experts).get("_moekit_adapted", (None,))[0] != key:
+        experts._moekit_adapted = key, Handle(_adapted.adapt(*key))
+    return experts._moekit_adapted[1].tensor, factors
+
+
+def _run(
+    experts: nn.Module, x: Tensor, ids: Tensor, gates: Tensor, adapters: Adapters | None
+) -> Tensor:
     if ids.ndim != 2 or ids.shape != gates.shape or ids.dtype.is_floating_point:
         raise ValueError("the experts' ids, which are integers, and weights must both be [T, K]")
     if not ids.device == gates.device == x.device:
@@ -119,20 +143,30 @@ def _run(experts: nn.Module, x: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     engine, tensors = _ops.admit(handle.tensor, tensors, batch)
     if tensors:
         weights = "bf16" if _ops.autocast_type(x) == torch.bfloat16 else format_of(tensors[0])
+    if adapters:
+        choose = _with_adapters
+        if torch.compiler.is_compiling():
+            choose = torch.compiler.disable(choose)
+        engine, factors = choose(experts, engine, adapters, batch)
+        tensors = tensors + factors
     y, _ = _ops.run(engine, weights, tensors, batch)
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
 def experts_forward(
-    self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: nn.Module,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """`experts_implementation="moekit"`."""
     if not self.__dict__.get("has_post_expert_norm"):
-        return _run(self, hidden_states, top_k_index, top_k_weights)
+        return _run(self, hidden_states, top_k_index, top_k_weights, adapters)
     # The norm comes before the weighted sum, so each choice runs as a token of its own.
     ids, gates = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
     x = hidden_states.repeat_interleave(top_k_index.shape[-1], 0)
-    rows = _run(self, x, ids, torch.ones_like(gates))
+    rows = _run(self, x, ids, torch.ones_like(gates), adapters)
     valid = ids.clamp(0, self._moekit.handle.engine.load.choices - 1)
     rows = self._apply_post_expert_norm(rows, valid[:, 0]) * gates.masked_fill(valid != ids, 0)
     return rows.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)

@@ -12,28 +12,43 @@ from numpy.typing import NDArray
 from torch import nn
 
 from moekit import _core
-from moekit.torch import _packed
+from moekit._config import DenseChoice, Formats, WeightsChoice
+from moekit.torch import _dense, _formats, _packed
 from moekit.torch._base import LayerModule
-from moekit.torch._experts import is_experts, recognise, slots_of
-from moekit.torch._packed import ADAPTER_ADVICE, PackedEngine, PackedTensor
+from moekit.torch._blocks import module_of
+from moekit.torch._experts import is_experts, matrices_of, recognise, slots_of
+from moekit.torch._packed import PackedEngine, PackedTensor
 from moekit.torch._routers import replace_routers
-from moekit.torch._slot import format_of
+from moekit.torch._slot import FLOAT_FORMATS, format_of
 
 
-def _module_of(model: object) -> nn.Module:
-    module = model if isinstance(model, nn.Module) else getattr(model, "model", None)
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"expected a PyTorch module or a pipeline, but got {type(model).__name__}")
-    return module
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    found = {name: module for name, module in model.named_modules() if is_experts(module)}
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts that take an `experts_implementation`"
+        )
+    return found
 
 
-def _check(name: str, experts: nn.Module, weights: str | None, offloads: bool) -> None:
-    if name.endswith("base_layer"):
-        raise ValueError(f"accelerate cannot pack {name}, which has an adapter: {ADAPTER_ADVICE}")
+def _held(experts: nn.Module) -> dict[str, str]:
+    tensors = {matrix: getattr(experts, f"{matrix}_proj") for matrix in matrices_of(experts)}
+    return {
+        matrix: t.format if isinstance(t, PackedTensor) else FLOAT_FORMATS.get(t.dtype, "f32")
+        for matrix, t in tensors.items()
+    }
+
+
+def _chosen(name: str, experts: nn.Module, weights: WeightsChoice) -> Formats:
+    return _formats.choose(weights, name, _held(experts))
+
+
+def check_experts(name: str, experts: nn.Module, weights: WeightsChoice, offloads: bool) -> None:
     for attribute in slots_of(experts):
         tensor = experts._parameters.get(attribute)
         if isinstance(tensor, PackedTensor):
-            if weights not in (None, packed := tensor.engine.weights):
+            if _chosen(name, experts, weights) != _chosen(name, experts, None):
+                packed = " and ".join(dict.fromkeys(_held(experts).values()))
                 raise ValueError(
                     f"the experts are already packed as {packed}: load the model again"
                 )
@@ -46,12 +61,23 @@ def _check(name: str, experts: nn.Module, weights: str | None, offloads: bool) -
         elif not (tensor.is_meta and offloads):
             format_of(tensor)
     engine = recognise(experts).handle.engine
-    _core.Layer.create_borrowing(
-        engine.config_text(weights or "f32"), [(slot.name, False) for slot in engine.slots], None
-    )
+    config = engine.config_text(_chosen(name, experts, weights))
+    _core.Layer.create_borrowing(config, [(slot.name, False) for slot in engine.slots], None)
 
 
-def _freeze(experts: nn.Module, weights: str | None) -> None:
+def _run_on_moekit(experts: nn.Module) -> None:
+    """With a config of its own, since the model's chooses for all its experts."""
+    experts.config = copy.copy(experts.config)
+    experts.config._experts_implementation_internal = "moekit"
+
+
+def install_experts(experts: nn.Module, engine: PackedEngine, unpacks: bool) -> None:
+    _packed.install(engine, [(experts, a) for a in recognise(experts).attributes], unpacks)
+    experts.resident = engine.resident
+    _run_on_moekit(experts)
+
+
+def pack_experts(name: str, experts: nn.Module, weights: WeightsChoice, unpacks: bool) -> None:
     known = recognise(experts)
     tensors = [getattr(experts, attribute) for attribute in known.attributes]
     if tensors[0].is_meta:  # Offloaded. Each call borrows what the model's hook has fetched.
@@ -59,29 +85,14 @@ def _freeze(experts: nn.Module, weights: str | None) -> None:
             tensor.requires_grad_(False)
         if weights is not None:
             warnings.warn(f"offloaded experts keep their type, not {weights}", stacklevel=4)
+        _run_on_moekit(experts)
     elif not isinstance(tensors[0], PackedTensor):
-        engine = PackedEngine.of(known.handle.engine, weights or format_of(tensors[0]), tensors)
-        _packed.install(engine, [(experts, attribute) for attribute in known.attributes])
-    # A config of its own, since the model's chooses the implementation for all its experts.
-    experts.config = copy.deepcopy(experts.config)
-    experts.config._experts_implementation = "moekit"
+        engine = PackedEngine.of(known.handle.engine, _chosen(name, experts, weights), tensors)
+        install_experts(experts, engine, unpacks)
 
 
-def accelerate(given: object, weights: str | None, router: Mapping[str, Any] | None) -> None:
-    """The modules stay, and with them their hooks. Only their experts' parameters are replaced."""
-    model = _module_of(given)
-    found = {name: module for name, module in model.named_modules() if is_experts(module)}
-    if not found:
-        raise ValueError(
-            f"{type(model).__name__} has no experts that take an `experts_implementation`"
-        )
-    offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
-    for name, experts in found.items():  # Whatever is refused is refused before anything changes.
-        _check(name, experts, weights, offloads)
-    replace_routers(model, router)
-    for experts in found.values():  # Each original is freed before the next is packed.
-        _freeze(experts, weights)
-    # A checkpoint stays mapped, its experts included, as long as any tensor lies in it.
+def unmap(model: nn.Module) -> None:
+    """A checkpoint stays mapped, its experts included, as long as any tensor lies in it."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu and tensor.is_leaf:
             storage = tensor.untyped_storage()
@@ -90,8 +101,34 @@ def accelerate(given: object, weights: str | None, router: Mapping[str, Any] | N
                     tensor.data = tensor.detach().clone()
 
 
+def accelerate(
+    given: object, weights: WeightsChoice, dense: DenseChoice, router: Mapping[str, Any] | None
+) -> None:
+    """The modules stay, and with them their hooks. Only their parameters are replaced."""
+    model = module_of(given)
+    found = find_experts(model)
+    # Whatever is refused is refused before anything changes.
+    _formats.check_keys(weights, {name: matrices_of(experts) for name, experts in found.items()})
+    offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
+    for name, experts in found.items():
+        check_experts(name, experts, weights, offloads)
+    _dense.check(model, dense)
+    replace_routers(model, router)
+    for name, experts in found.items():  # Each original is freed before the next is packed.
+        pack_experts(name, experts, weights, unpacks=True)
+    _dense.convert(model, dense, unpacks=True)
+    unmap(model)
+
+
+def paging_stats(given: object) -> _core.PagingStats:
+    for tensor in module_of(given).parameters():
+        if isinstance(tensor, PackedTensor) and getattr(tensor.engine, "cache", None):
+            return tensor.engine.cache.counts()
+    raise ValueError("the model's experts are not paged: give load_model a memory=")
+
+
 def expert_load(given: object, reset: bool) -> dict[str, NDArray[np.int64]]:
-    model, loads = _module_of(given), {}
+    model, loads = module_of(given), {}
     for name, module in model.named_modules():
         if isinstance(module, LayerModule):
             handle = module._handle

@@ -19,7 +19,7 @@ from moekit.torch._slot import FLOAT_FORMATS, format_of
 
 _PLAIN = {Tensor, nn.Parameter}
 # A graph that the compiler replayed would skip our Python, and with it the tickets.
-_OPTIONS: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
     "mutates_args": (),
     "device_types": ("cpu", "cuda"),
     "tags": (torch.Tag.cudagraph_unsafe,),
@@ -30,6 +30,17 @@ def autocast_type(x: Tensor) -> torch.dtype | None:
     """Of the enclosing autocast for the device of `x`, if there is one."""
     device = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def is_transformed() -> bool:
+    """Under forward-mode differentiation, or a transform of torch.func."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_observed(inputs: tuple[Tensor, ...]) -> bool:
+    """Whether a tracer, a mode or a kind of tensor must see an operator."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
+    return traced or not _PLAIN.issuperset(map(type, inputs)) or has_torch_function(inputs)
 
 
 def admit(handle: Tensor, tensors: list[Tensor], batch: Batch) -> tuple[Tensor, list[Tensor]]:
@@ -74,16 +85,14 @@ def run(
     x, gates = batch.x, batch.gates
     inputs = (x, *tensors) if gates is None else (x, gates, batch.ids, *tensors)
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    # A tracer, a mode or a kind of tensor must see the operator.
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_torch_dispatch_mode()
-    if keep or traced or not _PLAIN.issuperset(map(type, inputs)) or has_torch_function(inputs):
+    if keep or is_observed(inputs):
         y, loss, _ = _forward_op(tensors, *batch, handle, weights, losses, keep)
         return y, loss
     # The dispatcher would take longer than the rest of our Python.
     return attached(handle).forward(weights, tensors, batch, losses, False)[:2]
 
 
-@torch.library.custom_op("moekit::forward", **_OPTIONS)
+@torch.library.custom_op("moekit::forward", **OPTIONS)
 def _forward_op(
     tensors: list[Tensor],
     x: Tensor,
@@ -115,7 +124,7 @@ def _(tensors: list[Tensor], x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor
     return x.new_empty(x.shape), loss, loss.new_empty(1, device="cpu")
 
 
-@torch.library.custom_op("moekit::backward", **_OPTIONS)
+@torch.library.custom_op("moekit::backward", **OPTIONS)
 def _backward_op(
     tensors: list[Tensor],
     needs: list[bool],

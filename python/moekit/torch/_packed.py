@@ -6,58 +6,44 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from moekit import _core
+from moekit._config import Formats
 from moekit.torch import _cuda
 from moekit.torch._engine import Engine, Gpu, Handle, attached, stream_of
 from moekit.torch._slot import FLOAT_FORMATS, Slot
 
 aten = torch.ops.aten
-ADAPTER_ADVICE = 'merge it first, or train it on unpacked experts (experts_implementation="moekit")'
+_TURNS = (aten.t.default, aten.transpose.int, aten.permute.default)
 
 
-class PackedEngine(Engine):
-    """Its calls bring no tensors, and any number of them share its one layer."""
+def _swaps(func: Any, args: Any) -> bool:
+    return func(torch.empty(2, 3, device="meta"), *args[1:]).shape == (3, 2)
 
-    def __init__(self, like: Engine, weights: str, values: dict[str, Any], gpu: Gpu) -> None:
-        """`values` are arrays in the core's layout: of floats, or of a format's words."""
-        super().__init__(like.config, like.slots, like.load, like.division)
-        self.weights = weights
-        self._create(values, gpu)
 
-    @classmethod
-    def of(cls, like: Engine, weights: str, tensors: Sequence[Tensor]) -> Self:
-        values = {s.name: s.to_core(t) for s, t in zip(like.slots, tensors, strict=True)}
-        return cls(like, weights, values, _cuda.gpu_of(tensors[0]))
+class Packed:
+    """The parameters of a layer of the core's."""
 
-    def __reduce__(self) -> Any:
-        """In main memory, until it is next used."""
-        like = Engine(self.config, self.slots, self.load, self.division)
-        return PackedEngine, (like, self.weights, self.words(), None)
+    slots: tuple[Slot, ...]
+    layer: Any
+    _gpu: Gpu
 
     def _create(self, values: dict[str, Any], gpu: Gpu) -> None:
-        with stream_of(gpu):
-            config = self.config_text(self.weights, gpu)
-            self.layer = _core.Layer.create(config, values, self.parallelism)
-        self._gpu = gpu
+        raise NotImplementedError
 
     def words(self) -> dict[str, Any]:
-        return {slot.name: self.layer.read(slot.name, True) for slot in self.slots}
+        return {name: self.layer.read(name, True) for name in {slot.name for slot in self.slots}}
 
     def move(self, gpu: Gpu) -> None:
         if gpu != self._gpu:
             self._create(self.words(), gpu)
 
-    def _take(self, weights: str, gpu: Gpu, stream: int | None) -> tuple[_core.Layer, list[Any]]:
-        self.move(gpu)
-        return self.layer, []
-
     def read(self, slot: Slot, dtype: torch.dtype) -> Tensor:
         """In main memory, and in the core's layout."""
-        shape, _, _, held = self.layer.specs()[slot.name]
+        shape, _, _, held, *_ = self.layer.specs()[slot.name]
         if dtype != torch.bfloat16 or held == "f32":
             return torch.from_numpy(self.layer.read(slot.name, False)).to(dtype)
         if held == "bf16":  # An odd row is padded.
@@ -89,11 +75,52 @@ class PackedEngine(Engine):
             self.layer.write(slot.name, new, threads)
 
 
+class PackedEngine(Packed, Engine):
+    """Its calls bring no tensors, and any number of them share its one layer."""
+
+    cache: _core.ExpertCache | None = None  # If the layer is paged.
+
+    def __init__(
+        self, like: Engine, weights: Formats, values: dict[str, Any] | _core.Layer, gpu: Gpu
+    ) -> None:
+        """`values` are a layer, or arrays in the core's layout: of floats or a format's words."""
+        super().__init__(like.config, like.slots, like.load, like.division)
+        self.weights = weights
+        if isinstance(values, dict):
+            self._create(values, gpu)
+        else:
+            self.layer, self._gpu = values, gpu
+
+    @classmethod
+    def of(cls, like: Engine, weights: Formats, tensors: Sequence[Tensor]) -> Self:
+        values = {s.name: s.to_core(t) for s, t in zip(like.slots, tensors, strict=True)}
+        return cls(like, weights, values, _cuda.gpu_of(tensors[0]))
+
+    def __reduce__(self) -> Any:
+        """In main memory, until it is next used."""
+        like = Engine(self.config, self.slots, self.load, self.division)
+        return PackedEngine, (like, self.weights, self.words(), None)
+
+    def _create(self, values: dict[str, Any], gpu: Gpu) -> None:
+        with stream_of(gpu):
+            config = self.config_text(self.weights, gpu)
+            self.layer = _core.Layer.create(config, values, self.parallelism)
+        self._gpu = gpu
+
+    def _take(self, weights: str, gpu: Gpu, stream: int | None) -> tuple[_core.Layer, list[Any]]:
+        self.move(gpu)
+        return self.layer, []
+
+    def resident(self) -> NDArray[np.bool_]:
+        """For each expert, whether it is in memory."""
+        return np.array(self.layer.resident(), dtype=np.bool_)
+
+
 class PackedTensor(Tensor):
     """Has a tensor's shape, type and device, and no memory. Reading it unpacks it."""
 
     handle: Tensor
-    engine: PackedEngine
+    engine: Any  # A Packed.
     position: int  # Among the engine's slots.
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -110,12 +137,30 @@ class PackedTensor(Tensor):
         tensor.handle, tensor.engine, tensor.position = handle, attached(handle), position
         return tensor
 
+    @property
+    def slot(self) -> Slot:
+        return self.engine.slots[self.position]
+
+    @property
+    def format(self) -> str:
+        return self.engine.layer.specs()[self.slot.name][3]
+
+    def words(self) -> NDArray[np.uint32]:
+        return self.engine.layer.read(self.slot.name, True)
+
     def unpacked(self) -> Tensor:
-        slot = self.engine.slots[self.position]
+        slot = self.slot
         values = self.engine.read(slot, self.dtype)
         if not slot.suits(values, self.dtype):
             values = slot.from_core(values, values.new_empty(self.shape))
         return values.contiguous().to(self.device)
+
+    def with_words(self) -> Tensor:
+        """Unpacked, but so that it can be packed again with the same bits."""
+        values = self.unpacked()
+        if self.format not in FLOAT_FORMATS.values():
+            values.moekit_words = torch.from_numpy(self.words().view(np.int32))
+        return values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,15 +168,19 @@ class PackedTensor(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             with torch.inference_mode(first.is_inference()):
                 return cls.of(first.handle, first.position, first.shape, first.dtype, first.device)
+        if func in _TURNS and first.slot.name == "weight" and _swaps(func, args):
+            with torch.inference_mode(first.is_inference()):
+                fields = first.shape[::-1], first.dtype, first.device
+                return cls.of(first.handle, 1 - first.position, *fields)
         if func is aten._to_copy.default:
             return first._converted(kwargs.get("dtype"), kwargs.get("device"))
         if func is aten.copy_.default:
-            source = args[1].unpacked() if isinstance(args[1], cls) else args[1]
             if not isinstance(first, cls):
-                return first.copy_(source)
+                return first.copy_(args[1].unpacked())
+            source = args[1].with_words() if isinstance(args[1], cls) else args[1]
             if source.shape != first.shape or source.dtype not in FLOAT_FORMATS:
                 source = source.to(first.dtype).expand(first.shape)
-            first.engine.write(first.engine.slots[first.position], source)
+            first.engine.write(first.slot, source)
             return first
         if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:  # In inference mode.
             return parts
@@ -178,40 +227,30 @@ class PackedTensor(Tensor):
 
 
 def _stand_in(
-    engine: PackedEngine, position: int, shape: Any, dtype: Any, device: Any, is_parameter: bool
+    engine: Packed, position: int, shape: Any, dtype: Any, device: Any, is_parameter: bool
 ) -> Tensor:
     with torch.inference_mode(False):
         tensor = PackedTensor.of(Handle(engine).tensor, position, shape, dtype, device)
         return nn.Parameter(tensor, False) if is_parameter else tensor
 
 
-def install(engine: PackedEngine, places: Sequence[tuple[nn.Module, str]]) -> None:
-    """Replaces each module's tensor of that name. The modules' state dicts keep their form."""
+def install(engine: Packed, places: Sequence[tuple[nn.Module, str]], unpacks: bool = True) -> None:
+    """Replaces each module's tensor of that name. With `unpacks`, their state dicts hold values,
+    as before, and otherwise the stand-ins."""
     for position, (module, name) in enumerate(places):
         old = getattr(module, name)
         fields = old.shape, old.dtype, old.device, isinstance(old, nn.Parameter)
         setattr(module, name, _stand_in(engine, position, *fields))
     for module in {module for module, _ in places}:
-        module.register_state_dict_post_hook(_unpack)
+        if unpacks:
+            module.register_state_dict_post_hook(_unpack)
         module.register_load_state_dict_pre_hook(_never_assign)
-
-
-@register_module_module_registration_hook
-def _refuse_adapters(_: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Runs when a module is given a child, as PEFT's wrappers are."""
-    held = child._parameters.values() if child is not None and name == "base_layer" else ()
-    if PackedTensor in map(type, held):
-        raise ValueError(f"packed experts cannot take an adapter: {ADAPTER_ADVICE}")
 
 
 def _unpack(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key in (prefix + name for name in (*module._parameters, *module._buffers)):
         if isinstance(packed := state.get(key), PackedTensor):
-            state[key], layer = packed.unpacked(), packed.engine.layer
-            name = packed.engine.slots[packed.position].name
-            if layer.specs()[name][3] not in FLOAT_FORMATS.values():
-                words = layer.read(name, True)
-                state[key].moekit_words = torch.from_numpy(words.view(np.int32))
+            state[key] = packed.with_words()
 
 
 def _never_assign(module: nn.Module, state: Any, prefix: str, metadata: Any, *_: object) -> None:
