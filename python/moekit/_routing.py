@@ -47,8 +47,8 @@ def prune[Model](model: Model, keep: int, data: Any, *, by: str = "saliency") ->
     """Keeps that many experts in each layer of a transformers model, and returns the model.
 
     It drops those with the least saliency on `data`: gate weight times the norm of the output, as a
-    share of the norm of each token's sum, and summed over the tokens. With
-    `by="load"`, it drops those with the fewest tokens. `data` is as for `compare`.
+    share of the norm of each token's sum, squared and summed over the tokens.
+    With `by="load"`, it drops those with the fewest tokens. `data` is as for `compare`.
     """
     from moekit.torch import _prune
 

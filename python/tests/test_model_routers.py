@@ -111,6 +111,30 @@ def test_state_follows_the_cache_and_residency_reaches_the_router():
     assert [state[:, 1].tolist() for state in states.values()] == [[9, 9], [9, 9]]
 
 
+def test_cache_aware_reads_less_of_a_paged_model_which_cannot_be_pruned(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    whole = sum(p.nbytes for key, p in tiny("mixtral").named_parameters() if ".experts." in key)
+    misses = []
+    for router in None, {"type": "cache_aware", "strength": 10}:
+        model = moekit.load_model(tmp_path, router=router, memory=whole * 3 // 4)
+        moekit.compare(model, [], torch.arange(64), decode=True)
+        misses.append(moekit.paging_stats(model).misses)
+    assert misses[1] < misses[0] / 2
+    with pytest.raises(ValueError, match="paged"):
+        moekit.prune(moekit.load_model(tmp_path, memory=whole // 2), 6, TOKENS)
+
+
+def test_a_pruned_quantised_model_keeps_its_bits(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    model = moekit.load_model(tmp_path, "int4")
+    block = blocks_of(model)[0]
+    before = block.experts.down_proj.clone()
+    kept = moekit.prune(model, 6, TOKENS).kept_experts[block.name]
+    assert torch.equal(block.experts.down_proj.clone(), before[kept])
+    model.save_pretrained(tmp_path / "pruned")
+    assert_close(moekit.load_model(tmp_path / "pruned")(TOKENS).logits, model(TOKENS).logits)
+
+
 def test_a_refused_router_changes_nothing():
     model = biased("deepseek_v3", **GROUPED)
     expected, text = model(TOKENS).logits, repr(model)

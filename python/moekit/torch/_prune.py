@@ -51,7 +51,7 @@ class _Meter:
         real = slice(None) if self._mask is None else self._mask.flatten().to(rows.device)
         ids = self._ids[real].flatten().cpu()
         self.scores["load"] += ids.bincount(minlength=len(self.scores["load"]))
-        self.scores["saliency"].index_add_(0, ids, norms[real].flatten().double().cpu())
+        self.scores["saliency"].index_add_(0, ids, norms[real].flatten().double().cpu() ** 2)
         return sums.to(rows.dtype)
 
 
