@@ -14,7 +14,7 @@ namespace {
 class BatchAware final : public SelectingRouter {
  public:
   explicit BatchAware(Setup& setup)
-      : keep_(setup.options.Int("keep", CeilDiv(setup.top_k, 3),
+      : keep_(setup.options.Int("keep", CeilDiv(setup.top_k, 2),
                                 "experts that a token is sure of", {1})) {
     ReadTopKOptions(setup);
     traits_.looks_at_other_tokens = When::kAlways;

@@ -22,6 +22,7 @@ from moekit.torch._trace import RoutingTrace
 type Router = Mapping[str, Any] | str | None
 
 ORIGINAL = "original"
+_CHART = "Loss minus the original's, in nats a token"
 _COLUMN_HELP = (
     "Difference: the loss minus the original's, in nats a token, sequence by sequence, with its "
     "95% interval. KL: the divergence from the original's predictions. Load ratio: the busiest "
@@ -136,17 +137,15 @@ class Comparison(Mapping[str, Result]):
         ).rstrip()
 
     def chart(self) -> str:
-        """Perplexity against distinct experts, as SVG, with a line for each type of router."""
+        """The added loss against distinct experts, as SVG, with a line for each type of router."""
         lines: dict[str, list[tuple[float, float, float]]] = {}
         for name, result in self.items():
-            margin = (result.difference and result.difference.margin) or 0
+            added = result.difference
             line = result.router.get("type", "top_k" if result.router.keys() <= {"top_k"} else name)
-            point = result.distinct_experts, result.perplexity, result.perplexity * margin
-            lines.setdefault(line, []).append(point)
+            height = (added.mean, added.margin or 0) if added else (0, 0)
+            lines.setdefault(line, []).append((result.distinct_experts, *height))
         series = [(name, sorted(points)) for name, points in lines.items()]
-        return _core.line_chart(
-            "Perplexity", "distinct experts that a layer reads for a batch", series
-        )
+        return _core.line_chart(_CHART, "distinct experts that a layer reads for a batch", series)
 
     def html(self) -> str:
         """The report, a page that loads nothing and runs no script."""
@@ -154,12 +153,12 @@ class Comparison(Mapping[str, Result]):
         for name, result in self.items():
             columns = [(c / (c.mean() or 1)).tolist() for c in result.load.values()]
             maps.append((name, _core.heat_map(title, columns, "layer 0", str(len(columns) - 1))))
-        about_chart = "A band is the 95% interval of the difference from the original."
+        about_chart = "A band is a 95% interval."
         about_maps = (
             "A row for each expert, and a column for each MoE layer: the load over the mean."
         )
         sections = [
-            ("Quality against experts read", about_chart, "", 460, [("Perplexity", self.chart())]),
+            ("Quality against experts read", about_chart, "", 460, [(_CHART, self.chart())]),
             (title, about_maps, _core.heat_map_legend(), 260, maps),
         ]
         configs = [(name, json.dumps(result.router, indent=2)) for name, result in self.items()]
