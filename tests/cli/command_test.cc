@@ -363,6 +363,31 @@ TEST(Inspect, PrintsAConfigThatRunsTheSameWeights) {
       files::Read(Result({"--model", kModel})));
 }
 
+TEST(Memory, GivesTheSameBitsAndRefusesWhatCannotWork) {
+  EXPECT_TRUE(files::Read(Result({"--model", kModel, "--input", kCase,
+                                  "--memory=5kB", "--weights=int8"})) ==
+              files::Read(Result(
+                  {"--model", kModel, "--input", kCase, "--weights=int8"})));
+  EXPECT_THAT(Succeed({"run", "--model", kModel, "--memory=1MiB"}),
+              HasSubstr("16 misses"));
+  ExpectFailure({"run", "--memory=1MiB"}, 2, "--memory needs --model");
+  ExpectFailure({"run", "--model", kModel, "--memory=lots"}, 2, "not a size");
+  ExpectFailure({"run", "--model", kModel, "--memory=9"}, 1, "at least");
+  ExpectFailure({"bench", "--model", kModel, "--memory=1G", "--train"}, 2,
+                "--train needs all the experts");
+}
+
+TEST(Quantize, WritesAFolderButNotOverItsModel) {
+  const fs::path folder = files::NewFolder();
+  for (int save = 0; save < 2; ++save) {
+    Succeed({"quantize", kModel, "--weights=int4", "--output", folder});
+    EXPECT_EQ(files::List(folder).size(), 3);
+    EXPECT_THAT(Succeed({"inspect", folder}), HasSubstr("weights=int4"));
+  }
+  ExpectFailure({"quantize", folder, "--weights=int8", "--output", folder}, 1,
+                "is the model itself");
+}
+
 TEST(Quantize, WritesWhatQuantisingAtLoadGives) {
   for (const std::string format : {"int8", "int4"}) {
     const fs::path file = files::NewFolder() / "layers";

@@ -127,6 +127,7 @@ TEST(OwnCases, KeepTheFormatThatTheyAreStoredIn) {
       {"gpt_oss-mxfp4", "mxfp4"},
       {"deepseek_v4-fp4", "mxfp4"},
       {"deepseek_v3-fp8", "fp8"},
+      {"deepseek_v3-packed", "fp8"},
       {"mistral4-fp8_whole", "fp8"},
       {"mixtral-fp8_rows", "fp8"},
       {"qwen3_vl_moe-fp8_transposed", "fp8"},

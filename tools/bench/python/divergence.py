@@ -3,10 +3,12 @@
     python tools/bench/python/divergence.py [int4 int8 Q4_0 ...]
 
 Prints the KL divergence from the model in bf16, over windows of Python's reference manual, which
-comes with Python. Q4_0 is ggml's rounding, multiplied in bf16.
+comes with Python. Q4_0 is ggml's rounding, multiplied in bf16. In place of a format, give a GGUF
+file or a saved folder of the same model to measure that as a whole.
 """
 
 import argparse
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -24,6 +26,8 @@ def round_to_q4_0(matrix: Tensor) -> None:
 
 
 def load(name: str, weights: str) -> nn.Module:
+    if Path(weights).exists():
+        return moekit.load_model(weights)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     if weights != "Q4_0":
         return moekit.accelerate(model, weights=weights)
