@@ -256,6 +256,13 @@ def as_fp8(values):
     return {"weight": codes, "weight_scale": scales}, codes.float() * scales
 
 
+def as_modelopt(values):
+    """Its scheme is in a file that transformers neither downloads nor reads."""
+    scale = values.abs().max() / 448
+    codes = (values / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+
 def as_gptq(values):
     codes, scales = torch.randint(16, values.shape), torch.rand(len(values), 1).half() / 16
     zeros = torch.randint(1, 16, scales.shape)
@@ -282,6 +289,7 @@ COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     ("scheme", "config", "also"),
     [
         (as_fp8, COMPRESSED | {"config_groups": FP8_ROWS}, ()),
+        (as_modelopt, None, ()),
         (as_gptq, {"quant_method": "gptq", "bits": 4, "group_size": 32}, ()),
         (as_mlx, {"bits": 4, "group_size": 32}, ("embed_tokens", "gate")),
     ],

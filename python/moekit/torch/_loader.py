@@ -54,7 +54,7 @@ class Loader:
         try:
             self._plan()
         except (ValueError, RuntimeError) as error:
-            if self._source.is_quantized or options.memory is not None:
+            if options.memory is not None or not self._source.is_plain():
                 raise
             self._experts, self._dense = {}, {}
             for name, module in self._modules.items():

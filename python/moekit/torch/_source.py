@@ -24,13 +24,13 @@ def _fetch(folder: Path, name: str) -> None:
         hf_hub_download(hub_name, name, revision=folder.name, cache_dir=repository.parent)
 
 
-def _has_codes(file: Path) -> bool:
-    """Whether transformers would misread the folder, now that it has no quantizer of its own."""
-    config = file.with_name("config.json")
-    keys = r'"quantization(_config)?"\s*:\s*\{'
-    return file.with_name("hf_quant_config.json").exists() or (
-        config.exists() and re.search(keys, config.read_text(errors="replace")) is not None
-    )
+def _has_codes(file: str) -> bool:
+    if not file.endswith(".safetensors"):
+        config = Path(file).with_name("config.json")
+        return config.exists() and b'"quantization_config"' in config.read_bytes()
+    with safe_open(file, "pt") as tensors:
+        types = {tensors.get_slice(name).get_dtype() for name in tensors.keys()}  # noqa: SIM118
+    return not types <= {"F64", "F32", "BF16", "F16", "I64", "BOOL"}
 
 
 class Source:
@@ -42,11 +42,15 @@ class Source:
         if packed is not None and self._file is not None:
             _fetch(self._file.parent, packed)
         self.is_packed = packed is not None
-        self.is_quantized = bool(gguf) or (self._file is not None and _has_codes(self._file))
+        self._files = files or ()
         conversions = [] if gguf else get_model_conversion_mapping(model)
         self._renamings = [c for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
         self._modules = dict(model.named_modules())
+
+    def is_plain(self) -> bool:
+        """Whether transformers can read it all, though it has no quantizer but ours."""
+        return not (self._gguf or self.is_packed or any(map(_has_codes, self._files)))
 
     @cached_property
     def _stored(self) -> _core.Model:
@@ -84,15 +88,13 @@ class Source:
     def dense(self, wanted: Collection[str]) -> dict[str, _core.StoredDense]:
         """The matrices that are stored quantised, and those of `wanted` that are stored as such."""
         found: dict[str, _core.StoredDense] = {}
-        if not (wanted or self.is_quantized):
-            return found
         for module in self._stored.dense_names():
             if ".experts." in module:
                 continue
             key, converted = self._renamed(module if self._gguf else f"{module}.weight")
             name = key.removesuffix(".weight")
             weight = getattr(self._modules.get(name), "weight", None)
-            if getattr(weight, "ndim", 0) != 2 or not (self.is_quantized or name in wanted):
+            if getattr(weight, "ndim", 0) != 2:
                 continue
             stored = self._stored.dense(module)
             if converted and stored.quantized:
