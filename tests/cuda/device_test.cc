@@ -58,6 +58,10 @@ struct Engine {
         grad_x(sample.x.size()),
         gradients(layer.parameters()) {
     context.set_stream(stream.handle());
+    for (int64_t i = 0; i < layer.parameters().size(); ++i) {
+      if (layer.parameters()[i].spec().frozen)  // As RunBothPasses does.
+        gradients.Track(layer.parameters()[i]);
+    }
   }
 
   // As a graph needs. The gradients are then read from there.

@@ -43,7 +43,9 @@ void ExpectSamePasses(const MoELayer& whole, const Sample& sample,
     const auto got = kit::RunBothPasses(part, sample.Pick(tokens));
     ASSERT_OK(got);
     EXPECT_OK(Compare(*got, expected, tolerance));
+    // One process adds the adapters' rows after all of the experts' own.
     if (parallelism.combine == Combine::kRows &&
+        !whole.config().experts.options.isMember("lora_rank") &&
         whole.config().backend.type == "highway") {
       EXPECT_OK(Compare(*got, expected, 0, kit::Upto::kInputGradient));
     }
