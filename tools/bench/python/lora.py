@@ -38,7 +38,7 @@ def main() -> None:
     config = LoraConfig(r=options.rank, target_modules=[], target_parameters=targets)
     model = get_peft_model(model, config).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    times = []
+    times: list[float] = []
     for _ in range(options.steps + 1):
         ids = torch.randint(model.config.vocab_size, (options.tokens,))
         ids, start = ids.view(-1, min(512, options.tokens)), time.perf_counter()
