@@ -97,7 +97,9 @@ void WriteOutlined(std::string_view outline, const fs::path& folder) {
         absl::StrSplit(file, absl::MaxSplits('\n', 1));
     const auto& [name, content] = parts;
     // Nothing may be written outside the folder.
-    if (!name.starts_with("config") && !name.starts_with("model")) continue;
+    if (!name.starts_with("config") && !name.starts_with("model") &&
+        !name.starts_with("packed"))
+      continue;
     if (name.size() > 100 || name.find('/') != std::string::npos) continue;
     files::Write(folder / name, name.ends_with(".safetensors")
                                     ? Safetensors(content)
