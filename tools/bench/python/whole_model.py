@@ -70,9 +70,9 @@ def main() -> None:
     report("first token", lambda: model.generate(torch.tensor([[5]]), max_new_tokens=1))
     if options.save:
         report("saving", lambda: model.save_pretrained(options.save))
-    for name, shape in ("prompt", (options.prompt, 1)), ("generation", (1, options.generate)):
-        if all(shape):
-            speed = report(name, partial(tokens_per_second, model, *shape, options.rounds))
+    for name, tokens, steps in ("prompt", options.prompt, 1), ("generation", 1, options.generate):
+        if tokens and steps:
+            speed = report(name, partial(tokens_per_second, model, tokens, steps, options.rounds))
             print(f"  {speed:.2f} tokens/s")
             with suppress(ValueError):
                 print(f"  {moekit.paging_stats(model)}")
