@@ -7,7 +7,6 @@
 
 #include "backends/highway/tasks.h"
 #include "moe/base/clear.h"
-#include "moe/base/status.h"
 #include "moe/simd/quantize.h"
 #include "moe/simd/rows.h"
 
@@ -317,25 +316,11 @@ void RotateRowsBack(const Context& context, Tensor sums, int64_t first,
       });
 }
 
-// Calls body(part) for parts of the product, in order, whose weights are in
-// memory.
 template <typename Body>
 void ForEachWave(const GroupedProduct& all, Context& context,
                  const Body& body) {
-  if (all.storage.pager() == nullptr) return body(all);
-  const Arena::Scope scope(context.scratch());
-  const std::span<const int64_t> whole = all.plan.offsets;
-  const auto offsets = context.scratch().Allocate<int64_t>(std::ssize(whole));
-  Plan plan = all.plan;
-  plan.offsets = offsets;
-  const absl::Status status = all.storage.pager()->ForEachWave(
-      context, whole, [&](int64_t first, int64_t end) {
-        for (size_t i = 0; i < whole.size(); ++i)
-          offsets[i] = std::clamp(whole[i], whole[first], whole[end]);
-        body({all.product, all.storage, all.order, all.bias, all.panels, plan,
-              all.input, all.by});
-      });
-  if (!status.ok()) throw DeviceFailure(status);
+  if (all.waves == nullptr) return body(all);
+  all.waves(context, all, body);
 }
 
 }  // namespace

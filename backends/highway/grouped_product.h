@@ -1,13 +1,13 @@
 // A product over all the groups of a plan, spread over the threads. Each way of
 // running it is a fixed number of parallel loops, whatever the number of
 // groups. Where the product rotates its outputs, they are rotated back.
-// Paged weights that cannot be read throw a DeviceFailure.
 
 #ifndef BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
 #define BACKENDS_HIGHWAY_GROUPED_PRODUCT_H_
 
 #include <cstdint>
 
+#include "absl/functional/function_ref.h"
 #include "moe/base/context.h"
 #include "moe/kernels/panel_order.h"
 #include "moe/kernels/product.h"
@@ -17,6 +17,11 @@
 namespace moe {
 
 struct GroupedProduct {
+  // Calls `run` for parts of the product, in order, whose weights are in
+  // memory.
+  using Waves = void (*)(Context& context, const GroupedProduct& all,
+                         absl::FunctionRef<void(const GroupedProduct&)> run);
+
   // Gives every tile of sums to `sink`. Tasks are (expert, rows, panels), so
   // one token or one hot expert still makes many.
   void ForEachTile(Context& context, const TileSink& sink) const;
@@ -28,11 +33,12 @@ struct GroupedProduct {
   const Product& product;
   const Storage& storage;
   const PanelOrder& order;
-  const float* bias;  // [groups, matrix rows], added to the sums; or null.
-  int64_t panels;     // Of outputs.
-  const Plan& plan;   // Its first offset need not be 0.
-  ConstTensor input;  // From PrepareInput.
-  By by;              // What the input has a row for.
+  const float* bias;      // [groups, matrix rows], added to the sums; or null.
+  int64_t panels;         // Of outputs.
+  const Plan& plan;       // Its first offset need not be 0.
+  ConstTensor input;      // From PrepareInput.
+  By by;                  // What the input has a row for.
+  Waves waves = nullptr;  // For paged storage.
 };
 
 }  // namespace moe

@@ -10,6 +10,7 @@
 #include "backends/highway/cpu_matrix.h"
 #include "backends/highway/grouped_product.h"
 #include "backends/highway/prepare.h"
+#include "backends/highway/waves.h"
 #include "backends/highway/weight_gradient.h"
 #include "moe/kernels/epilogues.h"
 #include "moe/plugin/backend.h"
@@ -107,7 +108,8 @@ GroupedProduct ForwardProduct(const Plan& plan, const Linear& linear,
           matrix.order().panels(),
           plan,
           prepared,
-          by};
+          by,
+          WavesFor(matrix.storage())};
 }
 
 // `grad_out` has its columns in the order of the panels, and is prepared.
@@ -125,7 +127,8 @@ GroupedProduct BackwardProduct(Context& context, const Plan& plan,
           CeilDiv(matrix.spec().cols(), kPanel),
           plan,
           grad_out,
-          by};
+          by,
+          WavesFor(matrix.storage())};
 }
 
 // A factor of a backward product or of a weight gradient.
