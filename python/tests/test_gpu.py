@@ -360,7 +360,7 @@ def test_a_layer_in_main_memory_refuses_a_cuda_array():
     with pytest.raises(TypeError, match="is on a GPU, but MoELayer takes arrays in main memory"):
         layer(OnGpu())
     with pytest.raises(ValueError, match='"highway" works in main memory, and takes no CUDA'):
-        layer._core.route(([], 1, 0), torch.zeros(1, 24), None, None, 0, (None,) * 5)
+        layer._core.route(([], 1, 0), torch.zeros(1, 24), None, None, None, 0, None)
 
 
 @pytest.mark.skipif(is_emulated() or has_real_gpu(), reason="there is a GPU")
