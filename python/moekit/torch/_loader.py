@@ -47,6 +47,8 @@ class Loader:
             raise ValueError("moekit's experts cannot be offloaded by a device_map: use memory=")
         self._experts: dict[str, _Experts] = {}
         self._dense: dict[str, _core.StoredDense] = {}
+        self._linears = _dense.linears(model)
+        self._to_pack = _dense.packable(model) if isinstance(options.dense, str) else {}
         with torch.device("cpu"):
             for module in self._modules.values():
                 recognise(module)
@@ -71,8 +73,7 @@ class Loader:
             config = recognise(module).handle.engine.config_text(formats)
             stored.check(config)
             self._experts[name] = _Experts(stored, formats, config)
-        packs = isinstance(self._options.dense, str)
-        self._dense = self._source.dense(_dense.packable(self._model) if packs else {})
+        self._dense = self._source.dense(self._to_pack)
 
     def _detach(self) -> None:
         """transformers neither loads nor misses a tensor that is not a parameter."""
@@ -195,9 +196,9 @@ class Loader:
         if stored.shape != shape:
             raise ValueError(f"{name}.weight must be {shape}, but is stored as {stored.shape}")
         rows = self._source.row_order(name)
-        if isinstance(wanted, str) and name in _dense.packable(self._model):
+        if name in self._to_pack:
             weights = wanted
-        elif name in _dense.linears(self._model) and wanted is None and stored.coded:
+        elif name in self._linears and wanted is None and stored.coded:
             weights = stored.format
         else:
             values = torch.from_numpy(stored.floats(threads)[rows]).to(device, module.weight.dtype)
